@@ -1,0 +1,1 @@
+"""Models larger than memory: empty init, placement, loading, offload, estimates."""

@@ -1,0 +1,1 @@
+"""Saving and restoring training state, and exporting weights."""

@@ -1,0 +1,1 @@
+"""Arguments, widget, environment and file become one frozen `Settings`."""

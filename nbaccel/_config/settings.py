@@ -1,0 +1,36 @@
+"""The settings that the launcher, the magic, the command line and `Accelerator` share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+MixedPrecision = Literal["no", "fp16", "bf16", "fp8"]
+StrategyName = Literal["ddp", "fsdp", "deepspeed", "xla"]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How to run. `None` leaves a value to be detected."""
+
+    num_processes: int | None = None
+    """Ranks over all machines. Detected: one for each device, and one on a CPU."""
+    cpu: bool = False
+    """Train on the CPU even where there are accelerators."""
+    gpu_ids: tuple[int, ...] | None = None
+    """Which of the visible GPUs to use. Detected: all."""
+    mixed_precision: MixedPrecision = "no"
+    gradient_accumulation_steps: int = 1
+    strategy: StrategyName | None = None
+    """Detected: XLA on a TPU, DDP elsewhere."""
+    fsdp_config: Mapping[str, Any] = field(default_factory=dict)
+    """Accelerate's section of that name, with its keys. So are the next two."""
+    deepspeed_config: Mapping[str, Any] = field(default_factory=dict)
+    dynamo_config: Mapping[str, Any] = field(default_factory=dict)
+    num_machines: int = 1
+    machine_rank: int = 0
+    main_process_ip: str | None = None
+    main_process_port: int | None = None
+    rdzv_backend: str = "static"
+    max_restarts: int = 0
+    debug: bool = False
+    """Check that raw `torch.distributed` collectives agree across ranks."""

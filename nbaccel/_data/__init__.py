@@ -1,0 +1,1 @@
+"""Sharding as pure functions of indices, and the loader around them."""

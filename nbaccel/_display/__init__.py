@@ -1,0 +1,1 @@
+"""Turns the ranks' events into notebook or terminal output."""

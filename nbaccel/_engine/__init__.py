@@ -1,0 +1,1 @@
+"""The training step: accumulation, precision, optimizer and scheduler wrappers."""

@@ -1,0 +1,1 @@
+"""Starting ranks, talking to them, and explaining what went wrong in them."""

@@ -1,0 +1,1 @@
+"""What every rank stands on: topology, device, process groups, collectives, events."""

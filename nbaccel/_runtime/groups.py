@@ -1,0 +1,47 @@
+"""The process groups that nbaccel uses, made when first needed.
+
+Ask for a group at each use and never keep one: after a fault in a notebook they are replaced.
+"""
+
+from datetime import timedelta
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+
+from nbaccel._runtime import topology
+
+# NCCL's default of ten minutes would end a long evaluation or a breakpoint.
+TIMEOUT = timedelta(days=7)
+
+_control: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()
+
+
+def world(
+    device: torch.device, backend: str | None = None, timeout: timedelta | None = None
+) -> dist.ProcessGroup:
+    """The default group: the user's own if they made one, else one that suits `device`."""
+    if not dist.is_initialized():
+        me = topology.current()
+        dist.init_process_group(
+            backend or _backend_for(device),
+            rank=me.rank,
+            world_size=me.world_size,
+            timeout=timeout or TIMEOUT,
+        )
+    assert dist.group.WORLD is not None
+    return dist.group.WORLD
+
+
+def control(device: torch.device) -> dist.ProcessGroup:
+    """A CPU group of all ranks, whose calls never pair with the gradient traffic."""
+    default = world(device)
+    if default not in _control:
+        _control[default] = dist.new_group(backend="gloo", timeout=TIMEOUT)
+    return _control[default]
+
+
+def _backend_for(device: torch.device) -> str:
+    native = dist.Backend.default_device_backend_map.get(device.type, "gloo")
+    # With gloo beside it, a raw collective on a CPU tensor works too.
+    return native if native == "gloo" else f"cpu:gloo,{device.type}:{native}"

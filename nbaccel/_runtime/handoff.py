@@ -1,0 +1,25 @@
+"""What a prepared object turns into when it travels between the kernel and a rank."""
+
+import sys
+from typing import Any
+
+from torch.nn.parallel import DistributedDataParallel
+
+
+def plain(value: Any) -> Any:
+    """`value` without its wrappers. One of ours says what it wraps in `_nbaccel_plain`."""
+    while (inner := _inside(value)) is not value:
+        value = inner
+    return value
+
+
+def _inside(value: Any) -> Any:
+    kind = type(value)
+    if any("_nbaccel_plain" in vars(base) for base in kind.__mro__):
+        return value._nbaccel_plain()
+    if issubclass(kind, DistributedDataParallel):
+        return value.module
+    compiler = sys.modules.get("torch._dynamo.eval_frame")
+    if compiler is not None and issubclass(kind, compiler.OptimizedModule):
+        return value._orig_mod
+    return value

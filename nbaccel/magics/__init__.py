@@ -1,0 +1,1 @@
+"""The IPython extension: %%distributed, %nbaccel and the configuration widget."""

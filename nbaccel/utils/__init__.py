@@ -1,0 +1,1 @@
+"""Helpers at Accelerate's import paths: re-exports only."""

@@ -1,0 +1,46 @@
+import os
+import tempfile
+
+import pytest
+from hypothesis import settings
+
+from tests.support.kernel import Kernel
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+# No test reads the developer's own config, and torch_xla never looks for a cloud metadata server.
+_config_home = tempfile.TemporaryDirectory()
+os.environ["XDG_CONFIG_HOME"] = _config_home.name
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+
+
+def pytest_runtest_setup(item):
+    if marker := item.get_closest_marker("gpu"):
+        import torch
+
+        needed = marker.args[0] if marker.args else 1
+        if torch.cuda.device_count() < needed:
+            pytest.skip(f"needs {needed} CUDA device(s)")
+
+
+@pytest.fixture(scope="module")
+def kernel(tmp_path_factory):
+    """One real kernel for a test file: starting one and importing torch takes seconds."""
+    kernel = Kernel(tmp_path_factory.mktemp("kernel"))
+    yield kernel
+    kernel.close()
+
+
+@pytest.fixture
+def new_kernel(tmp_path):
+    """Starts kernels of a test's own, with extra environment variables."""
+    kernels = []
+
+    def start(**env):
+        kernels.append(Kernel(tmp_path, **env))
+        return kernels[-1]
+
+    yield start
+    for kernel in kernels:
+        kernel.close()
