@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from nbaccel.big_modeling import load_checkpoint_and_dispatch as load_checkpoint_and_dispatch
     from nbaccel.big_modeling import load_checkpoint_in_model as load_checkpoint_in_model
     from nbaccel.data_loader import skip_first_batches as skip_first_batches
+    from nbaccel.errors import CheckpointError as CheckpointError
     from nbaccel.errors import ConfigError as ConfigError
     from nbaccel.errors import DeadlockError as DeadlockError
     from nbaccel.errors import LaunchTimeoutError as LaunchTimeoutError
@@ -61,6 +62,7 @@ _HOMES = {
     "load_checkpoint_and_dispatch": "big_modeling",
     "load_checkpoint_in_model": "big_modeling",
     "skip_first_batches": "data_loader",
+    "CheckpointError": "errors",
     "ConfigError": "errors",
     "DeadlockError": "errors",
     "LaunchTimeoutError": "errors",

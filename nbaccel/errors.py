@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 __all__ = [
+    "CheckpointError",
     "ConfigError",
     "DeadlockError",
     "LaunchTimeoutError",
@@ -26,6 +27,10 @@ class NbaccelError(Exception):
 
 class ConfigError(NbaccelError, ValueError):
     """An argument, flag, variable or config file asks for something that cannot be done."""
+
+
+class CheckpointError(NbaccelError, RuntimeError):
+    """A checkpoint cannot be written, is damaged, or does not fit what was prepared."""
 
 
 class RankError(NbaccelError, RuntimeError):
