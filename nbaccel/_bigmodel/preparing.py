@@ -1,0 +1,60 @@
+"""Decides what `prepare` may do with a model that a device map has already placed."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from nbaccel.errors import ConfigError
+
+STREAMED = "_nbaccel_streamed"
+"""Marks the class of a weight that is fetched for each use, and so cannot be updated."""
+
+
+def keeps_its_placement(model: nn.Module, world_size: int) -> bool:
+    """Whether `prepare` must leave `model` where it is. Refuses what cannot be trained."""
+    device_map = _device_map(model)
+    if device_map is None:
+        return False
+    places = sorted({_name(place) for place in device_map.values()})
+    if len(places) > 1 or places == ["disk"]:
+        if world_size > 1:
+            raise ConfigError(
+                f"This model is spread over {', '.join(places)} by a device map, so it cannot "
+                f"also be replicated in {world_size} processes. Train it in one process, or load "
+                "it without `device_map` and shard it with FSDP."
+            )
+    elif world_size > 1:
+        _require_own_device(places[0])
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and (parameter.is_meta or hasattr(parameter, STREAMED)):
+            raise ConfigError(
+                f"{name} is offloaded, so an optimizer cannot update it. Freeze the offloaded "
+                "weights (LoRA trains on top of them), give the model enough memory to be "
+                "resident, or train it with FSDP. For inference, `prepare` is not needed."
+            )
+    return True
+
+
+def _device_map(model: nn.Module) -> dict[str, Any] | None:
+    # Wrappers such as peft's, and the user's own, hold the dispatched model further down.
+    for module in model.modules():
+        if device_map := vars(module).get("hf_device_map"):
+            return dict(device_map)
+    return None
+
+
+def _name(place: int | str | torch.device) -> str:
+    if isinstance(place, int):
+        accelerator = torch.accelerator.current_accelerator()
+        return f"{accelerator.type if accelerator else 'cuda'}:{place}"
+    return str(place)
+
+
+def _require_own_device(place: str) -> None:
+    index = torch.device(place).index
+    if index is not None and index != (own := torch.accelerator.current_device_index()):
+        raise ConfigError(
+            f"This rank trains on device {own}, but the model's device map put it on {place}. "
+            'Load it with `device_map={"": accelerator.device}`.'
+        )
