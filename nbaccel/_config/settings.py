@@ -1,8 +1,10 @@
 """The settings that the launcher, the magic, the command line and `Accelerator` share."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
+
+from nbaccel.errors import ConfigError
 
 MixedPrecision = Literal["no", "fp16", "bf16", "fp8"]
 StrategyName = Literal["ddp", "fsdp", "deepspeed", "xla"]
@@ -31,6 +33,26 @@ class Settings:
     main_process_ip: str | None = None
     main_process_port: int | None = None
     rdzv_backend: str = "static"
+    rdzv_timeout: int = 900
+    """Seconds to wait for the other machines."""
     max_restarts: int = 0
     debug: bool = False
     """Check that raw `torch.distributed` collectives agree across ranks."""
+
+    @property
+    def processes_per_machine(self) -> int | None:
+        """This machine's share of `num_processes`."""
+        if self.num_processes is None:
+            return None
+        share, left = divmod(self.num_processes, self.num_machines)
+        if left:
+            raise ConfigError(
+                f"num_processes is the total over all machines, and {self.num_processes} cannot "
+                f"be shared equally among {self.num_machines}."
+            )
+        return share
+
+    def chosen(self) -> dict[str, Any]:
+        """The values that differ from the defaults."""
+        defaults = asdict(Settings())
+        return {name: value for name, value in asdict(self).items() if value != defaults[name]}

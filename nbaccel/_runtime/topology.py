@@ -1,7 +1,12 @@
 """Who this process is among the ranks."""
 
 import os
+import threading
 from dataclasses import dataclass
+
+from nbaccel._runtime import slurm
+
+_thread = threading.local()
 
 
 @dataclass(frozen=True)
@@ -23,10 +28,18 @@ class Topology:
         }
 
 
+def assign(topology: Topology | None) -> None:
+    """Set the calling thread's topology: on older TPUs, two ranks are threads of one process."""
+    _thread.topology = topology
+
+
 def current() -> Topology:
     """The topology that this process was started with; alone, if no launcher started it."""
-    if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
-        return Topology()
+    assigned: Topology | None = getattr(_thread, "topology", None)
+    if assigned is not None:
+        return assigned
+    if not (os.environ.get("RANK") and os.environ.get("WORLD_SIZE")):
+        return _from_slurm()
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     return Topology(
         rank,
@@ -34,3 +47,13 @@ def current() -> Topology:
         int(os.environ.get("LOCAL_RANK", rank)),
         int(os.environ.get("LOCAL_WORLD_SIZE", world_size)),
     )
+
+
+def _from_slurm() -> Topology:
+    step = slurm.step()
+    if step is None or step.tasks == 1:
+        return Topology()
+    topology = Topology(step.task, step.tasks, step.local_task, step.local_tasks)
+    # srun is the launcher here, so it falls to us to set what `init_process_group` reads.
+    os.environ.update(topology.environment(), MASTER_ADDR=step.address, MASTER_PORT=str(step.port))
+    return topology
