@@ -1,0 +1,146 @@
+"""The outputs that are redrawn in place (bars, charts and the footer), and whose turn it is."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+from nbaccel._display import bar_markup
+from nbaccel._display.budget import Budget
+from nbaccel._display.chart import Charts
+from nbaccel._display.markup import quiet
+from nbaccel._display.progress import Bars, GroupBar
+from nbaccel._display.reports import BarKey
+from nbaccel._display.surface import Picture, Surface, new_slot
+
+_MOST_BARS = 20
+
+
+class _Panel:
+    """Bars that share a slot: nested ones, and a run of them with no output between."""
+
+    def __init__(self) -> None:
+        self.slot = new_slot()
+        self.bars: list[GroupBar] = []
+        self.omitted = 0
+        self.position = -1
+
+    @property
+    def is_running(self) -> bool:
+        return any(bar.is_running for bar in self.bars)
+
+
+class Live:
+    def __init__(self, surface: Surface) -> None:
+        self._surface = surface
+        self.bars = Bars(self._bar_changed)
+        self.charts = Charts(self._charts_changed)
+        self._panel: _Panel | None = None
+        self._panel_of: dict[BarKey, _Panel] = {}
+        self._chart_slot = ""
+        self._footer: list[str] = []
+        self._footer_slot = ""
+        self._footer_position = -1
+        # Oldest first, so that each slot gets its turn however often the others change.
+        self._stale: dict[str, Callable[[], None]] = {}
+        self._frames = Budget(per_second=8, burst=4)
+        self._new_panels = Budget(per_second=2, burst=30)
+        self._clock_drawn = time.monotonic()
+
+    def place_bar(self, key: BarKey) -> None:
+        bar = self.bars.get(key)
+        if bar is None or key in self._panel_of:
+            return
+        if bar.is_gone:
+            self.bars.forget(key)
+            return
+        panel = self._panel
+        is_new = panel is None or (
+            not panel.is_running
+            and panel.position != self._surface.appended
+            and (not self._surface.is_notebook or self._new_panels.take())
+        )
+        if is_new or panel is None:
+            panel = self._panel = _Panel()
+        panel.bars.append(bar)
+        self._panel_of[key] = panel
+        self._bar_changed(key)
+        if is_new:
+            self._stale.pop(panel.slot)()
+            panel.position = self._surface.appended
+
+    def place_charts(self) -> None:
+        if self._surface.is_notebook and not self._chart_slot:
+            self._chart_slot = new_slot()
+            self._draw_charts()
+
+    def set_footer(self, lines: list[str]) -> None:
+        if lines != self._footer:
+            self._footer = lines
+            self._stale.setdefault("footer", self._draw_footer)
+
+    def cleared(self) -> None:
+        """The cell was wiped: bring back what is still going on."""
+        if not self._surface.is_notebook:
+            return
+        for key, panel in list(self._panel_of.items()):
+            if panel.is_running:
+                self._bar_changed(key)
+            else:
+                self._stale.pop(panel.slot, None)
+                self._drop(key)
+        self._charts_changed()
+        self._stale.setdefault("footer", self._draw_footer)
+
+    def settle_finished(self) -> None:
+        """In a terminal, write a finished bar before the lines that followed it."""
+        panel = self._panel
+        if not self._surface.is_notebook and panel and not panel.is_running:
+            self._stale.pop(panel.slot, lambda: None)()
+
+    def draw(self, everything: bool = False) -> None:
+        if self._panel and time.monotonic() - self._clock_drawn > 1 and self._panel.is_running:
+            # The clock runs on while the ranks are silent.
+            self._clock_drawn = time.monotonic()
+            self._stale.setdefault(self._panel.slot, partial(self._draw_panel, self._panel))
+        while self._stale and (everything or self._frames.take()):
+            self._stale.pop(next(iter(self._stale)))()
+
+    def _bar_changed(self, key: BarKey) -> None:
+        if panel := self._panel_of.get(key):
+            self._stale.setdefault(panel.slot, partial(self._draw_panel, panel))
+
+    def _charts_changed(self) -> None:
+        if self._chart_slot:
+            self._stale.setdefault(self._chart_slot, self._draw_charts)
+
+    def _drop(self, key: BarKey) -> None:
+        panel = self._panel_of.pop(key)
+        panel.bars = [bar for bar in panel.bars if bar.key != key]
+        self.bars.forget(key)
+
+    def _draw_panel(self, panel: _Panel) -> None:
+        finished = [bar for bar in panel.bars if not bar.is_running and not bar.is_gone]
+        surplus = finished[1 : 1 - _MOST_BARS] if self._surface.is_notebook else []
+        panel.omitted += len(surplus)
+        for bar in [*surplus, *(bar for bar in panel.bars if bar.is_gone)]:
+            self._drop(bar.key)
+        if self._surface.is_notebook:
+            self._surface.draw(panel.slot, bar_markup.for_notebook(panel.bars, panel.omitted))
+            return
+        self._surface.draw(panel.slot, bar_markup.for_terminal(panel.bars))
+        if not panel.is_running:
+            self._surface.settle(panel.slot)
+            panel.bars = []
+
+    def _draw_charts(self) -> None:
+        self._surface.draw(self._chart_slot, self.charts.picture())
+
+    def _draw_footer(self) -> None:
+        text = "\n".join(self._footer)
+        if text and self._footer_position != self._surface.appended:
+            # A display cannot move, so leave the old one empty and begin another at the end.
+            self._surface.draw(self._footer_slot, Picture())
+            self._footer_slot = new_slot()
+        self._surface.draw(self._footer_slot, Picture(quiet(text), text) if text else Picture())
+        if text:
+            self._footer_position = self._surface.appended

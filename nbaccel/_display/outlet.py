@@ -1,0 +1,127 @@
+"""Takes bars and logged values to the rank's sink, or draws them in a kernel that runs alone."""
+
+import atexit
+import multiprocessing
+import threading
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from nbaccel._display import record, surface
+from nbaccel._display.budget import Budget
+from nbaccel._display.reports import Metrics, Progress
+from nbaccel._runtime import events, topology
+
+if TYPE_CHECKING:
+    from nbaccel._display.view import View
+
+
+@dataclass
+class Call:
+    """What one rank has going in the present call or cell."""
+
+    bars_made: Counter[int] = field(default_factory=Counter)
+    """For each place in the code, how many bars were made there."""
+    unsent: dict[Callable[[], None], None] = field(default_factory=dict)
+    """Functions that send what has been held back, in order."""
+    over: bool = False
+
+    def send_unsent(self) -> None:
+        for send_now in list(self.unsent):
+            send_now()
+
+
+# By rank, since on older TPUs two ranks are threads of one process.
+_calls: dict[int, Call] = {}
+
+
+def call() -> Call:
+    rank = topology.current().rank
+    if rank not in _calls:
+        _calls[rank] = Call()
+        if not events.has_sink():
+            _alone.expect_end()
+    return _calls[rank]
+
+
+def end_call() -> None:
+    """Send whatever was held back, and begin afresh."""
+    rank = topology.current().rank
+    if ending := _calls.get(rank):
+        try:
+            ending.send_unsent()
+        finally:
+            ending.over = True
+            del _calls[rank]
+
+
+def can_draw() -> bool:
+    """Whether events will be seen. If not, a bar should write to the terminal by itself."""
+    return events.has_sink() or _in_kernel()
+
+
+def send(event: Progress | Metrics) -> None:
+    if events.has_sink():
+        events.emit(event)
+    elif _in_kernel():
+        _alone.show(event)
+    elif isinstance(event, Metrics):
+        record.for_source(event.source).add(topology.current().rank, event)
+
+
+def _in_kernel() -> bool:
+    # A loader's worker inherits the shell but not its connection.
+    return surface.kernel_shell() is not None and multiprocessing.parent_process() is None
+
+
+class _Alone:
+    """The view of a cell in which bars or an `Accelerator` run in the kernel itself."""
+
+    def __init__(self) -> None:
+        self._view: View | None = None
+        self._waiting: deque[Progress | Metrics] = deque()
+        self._drawing = threading.Lock()
+        self._endings = Budget(per_second=2, burst=10)
+        self._expecting = False
+
+    def expect_end(self) -> None:
+        if not self._expecting:
+            self._expecting = True
+            atexit.register(end_call)
+            if shell := surface.kernel_shell():
+                shell.events.register("post_run_cell", self._end_cell)
+
+    def show(self, event: Progress | Metrics) -> None:
+        self._waiting.append(event)
+        # The garbage collector may close a bar in the middle of drawing, so never wait here.
+        if self._drawing.acquire(blocking=False):
+            try:
+                while self._waiting:
+                    self._draw(self._waiting.popleft())
+            finally:
+                self._drawing.release()
+
+    def _draw(self, event: Progress | Metrics) -> None:
+        from nbaccel._display.view import View
+
+        view = self._view = self._view or View([0])
+        view.bypassed()
+        view.handle(0, event)
+        # Nothing ticks between events, so a bar that has ended must not wait for its turn.
+        if isinstance(event, Progress) and event.closed and self._endings.take():
+            view.flush()
+        else:
+            view.tick()
+
+    def _end_cell(self, result: Any) -> None:
+        try:
+            end_call()
+        finally:
+            with self._drawing:
+                view, self._view = self._view, None
+                if view is not None:
+                    view.close(failed=not getattr(result, "success", True))
+
+
+_alone = _Alone()

@@ -1,0 +1,156 @@
+"""Combines the ranks' reports on a bar into one state for the group."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Literal
+
+from nbaccel._display.reports import BarKey, Progress
+
+State = Literal["running", "done", "stopped", "failed"]
+
+
+class GroupBar:
+    """One bar, as made by any number of ranks."""
+
+    def __init__(self, key: BarKey) -> None:
+        self.key = key
+        self._reports: dict[int, Progress] = {}
+        self._heard: dict[int, float] = {}
+        self._failed = False
+
+    def update(self, rank: int, report: Progress) -> bool:
+        """Take `report`. Returns whether it is the first from `rank`."""
+        is_first = rank not in self._reports
+        self._reports[rank], self._heard[rank] = report, time.monotonic()
+        return is_first
+
+    def stop(self, failed: bool) -> None:
+        self._failed = failed
+        self._reports = {rank: replace(r, closed=True) for rank, r in self._reports.items()}
+
+    @property
+    def is_running(self) -> bool:
+        return not all(report.closed for report in self._reports.values())
+
+    @property
+    def is_gone(self) -> bool:
+        """Closed everywhere, with `leave=False`."""
+        return all(report.closed and not report.leave for report in self._reports.values())
+
+    @property
+    def state(self) -> State:
+        if self.is_running:
+            return "running"
+        if all(r.total is None or r.n >= r.total for r in self._reports.values()):
+            return "done"
+        return "failed" if self._failed else "stopped"
+
+    def by_rank(self) -> dict[int, Progress]:
+        """Each rank's report, with its clock brought up to now."""
+        now = time.monotonic()
+        return {
+            rank: r if r.closed else replace(r, elapsed=r.elapsed + now - self._heard[rank])
+            for rank, r in sorted(self._reports.items())
+        }
+
+
+class Bars:
+    """The bars of one view."""
+
+    def __init__(self, on_change: Callable[[BarKey], None]) -> None:
+        self._bars: dict[BarKey, GroupBar] = {}
+        self._on_change = on_change
+
+    def update(self, rank: int, report: Progress) -> bool:
+        """Take `report`. Returns whether the bar is new to `rank`."""
+        if report.key not in self._bars:
+            self._bars[report.key] = GroupBar(report.key)
+        is_first = self._bars[report.key].update(rank, report)
+        self._on_change(report.key)
+        return is_first
+
+    def get(self, key: BarKey) -> GroupBar | None:
+        return self._bars.get(key)
+
+    def forget(self, key: BarKey) -> None:
+        self._bars.pop(key, None)
+
+    def stop(self, failed: bool) -> None:
+        for key, bar in self._bars.items():
+            if bar.state != "done":
+                bar.stop(failed)
+                self._on_change(key)
+
+
+def fraction(report: Progress) -> float | None:
+    return min(1.0, max(0.0, report.n / report.total)) if report.total else None
+
+
+def seconds_left(report: Progress) -> float | None:
+    if report.closed:
+        return 0.0
+    if report.total is None or not report.rate:
+        return None
+    return max(0.0, (report.total - report.n) / report.rate)
+
+
+def group_seconds_left(reports: list[Progress]) -> float | None:
+    """The group is done when its slowest rank is."""
+    estimates = [seconds_left(report) for report in reports]
+    return None if None in estimates else max(filter(None, estimates), default=0.0)
+
+
+def in_step(reports: list[Progress]) -> bool:
+    """Whether every rank counts to the same total, as in a training loop."""
+    return len({report.total for report in reports}) == 1
+
+
+def combine(reports: list[Progress]) -> Progress:
+    """One report for the group, at the sum of the rates.
+
+    Ranks with one total are as far as the slowest, so that 3 epochs do not read as 6. Ranks with
+    shares of different sizes are added up.
+    """
+    first = reports[0]
+    if in_step(reports):
+        n, total = min(r.n for r in reports), first.total
+    else:
+        totals = [r.total for r in reports]
+        n, total = sum(r.n for r in reports), None if None in totals else sum(filter(None, totals))
+    running = [r for r in reports if not r.closed]
+    return replace(
+        first,
+        n=n,
+        total=total,
+        elapsed=max(r.elapsed for r in reports),
+        rate=sum(r.rate or 0.0 for r in running or reports) or None,
+        closed=not running,
+    )
+
+
+def stragglers(reports: dict[int, Progress]) -> set[int]:
+    """The ranks that take a quarter longer than is usual among the rest, and a second or more."""
+    goal = max(report.n for report in reports.values())
+
+    def duration(report: Progress) -> float:
+        if report.closed:
+            return report.elapsed
+        return report.elapsed * (report.total or goal) / max(report.n, 1)
+
+    if len(reports) < 2 or max(report.elapsed for report in reports.values()) < 1:
+        return set()
+    durations = {rank: duration(report) for rank, report in reports.items()}
+    usual = statistics.median_low(durations.values())
+    furthest = max(fraction(report) or 0.0 for report in reports.values())
+
+    def is_behind(report: Progress) -> bool:
+        # Reports are not simultaneous, so ranks in lockstep are often seen one step apart.
+        return report.closed or report.n + 1 < (furthest * report.total if report.total else goal)
+
+    return {
+        rank
+        for rank, seconds in durations.items()
+        if seconds > max(1.25 * usual, usual + 1) and is_behind(reports[rank])
+    }

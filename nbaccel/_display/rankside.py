@@ -1,0 +1,48 @@
+"""Prepares a rank so that its progress bars reach the notebook as events."""
+
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+
+from nbaccel._display import bar, fastprogress_bars, outlet
+
+_TAKEOVERS: dict[str, Callable[[ModuleType], None]] = {
+    "tqdm.std": bar.take_over_standard,
+    "tqdm.notebook": bar.take_over_notebook,
+    "fastprogress.fastprogress": fastprogress_bars.take_over,
+}
+
+
+class _Watcher:
+    """An import hook that takes over a bar library's module once it has run."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name in _TAKEOVERS else None
+        if spec is None or spec.loader is None:
+            return None
+        run = spec.loader.exec_module
+
+        def run_and_take_over(module: ModuleType) -> None:
+            run(module)
+            _TAKEOVERS[name](module)
+
+        spec.loader.exec_module = run_and_take_over  # type: ignore[method-assign]
+        return spec
+
+
+def install() -> None:
+    """Call once the event sink is in place, and before any of the user's code is loaded."""
+    if any(isinstance(finder, _Watcher) for finder in sys.meta_path):
+        return
+    sys.meta_path.insert(0, _Watcher())
+    for name, take_over in _TAKEOVERS.items():
+        if name in sys.modules:
+            take_over(sys.modules[name])
+
+
+def flush() -> None:
+    """Call at the end of each call or cell, also a failed one, before its result is sent."""
+    outlet.end_call()

@@ -1,0 +1,61 @@
+"""Sends one bar's state from a rank, under a name that the other ranks' copies share."""
+
+import sys
+import weakref
+import zlib
+from collections.abc import Callable
+from dataclasses import replace
+from types import FrameType
+from typing import Any
+
+from nbaccel._display import outlet
+from nbaccel._display.budget import Budget
+from nbaccel._display.reports import BarKey, Progress
+
+_LIBRARIES = ("tqdm.", "fastprogress.", "nbaccel.")
+_FRAMES = 3
+
+
+class Reporter:
+    """Reports on `bar`, whose state `describe(bar, key)` reads."""
+
+    def __init__(self, bar: Any, describe: Callable[[Any, BarKey], Progress]) -> None:
+        # Many bars are closed only by being dropped.
+        self._bar = weakref.ref(bar)
+        self._describe = describe
+        self._site = _site()
+        self._budget = Budget(per_second=15, burst=10)
+        self._join_call()
+
+    def changed(self) -> None:
+        if self._call.over:
+            self._join_call()
+        if self._budget.take():
+            self._send()
+
+    def closed(self, bar: Any, leave: bool) -> None:
+        # A bar that is collected in some later cell has no business appearing there.
+        if not self._call.over:
+            self._call.unsent.pop(self._send, None)
+            outlet.send(replace(self._describe(bar, self._key), closed=True, leave=leave))
+
+    def _join_call(self) -> None:
+        self._call = outlet.call()
+        self._key = self._site, self._call.bars_made[self._site]
+        self._call.bars_made[self._site] += 1
+
+    def _send(self) -> None:
+        if (bar := self._bar()) is not None:
+            self._call.unsent[self._send] = None
+            outlet.send(self._describe(bar, self._key))
+
+
+def _site() -> int:
+    """A number for the lines that led here. File names are left out: cells have several."""
+    lines: list[tuple[str, int]] = []
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and len(lines) < _FRAMES:
+        if not str(frame.f_globals.get("__name__")).startswith(_LIBRARIES):
+            lines.append((frame.f_code.co_name, frame.f_lineno))
+        frame = frame.f_back
+    return zlib.crc32(repr(lines).encode())

@@ -1,0 +1,96 @@
+"""What a tracker must provide."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+
+class GeneralTracker:
+    """Base class for a tracker of your own. Pass an instance in `Accelerator(log_with=...)`.
+
+    Example:
+        >>> class Lines(GeneralTracker):
+        ...     name = "lines"
+        ...     def log(self, values, step=None):
+        ...         print(step, values)
+    """
+
+    name: str
+    """What `get_tracker`, `init_kwargs` and `log_kwargs` call it."""
+    requires_logging_directory = False
+    main_process_only = True
+    """If false, it is started and given values on every rank."""
+
+    def __init__(self, _blank: bool = False) -> None:
+        """`_blank` is accepted for subclasses that were written for Accelerate."""
+
+    def start(self) -> None:
+        """Open whatever the tracker writes to. Called by `init_trackers`."""
+
+    def store_init_configuration(self, values: dict[str, Any]) -> None:
+        """Record the run's hyperparameters."""
+
+    def log(self, values: dict[str, Any], step: int | None = None, **kwargs: Any) -> None:
+        """Record `values`, in which one-element tensors have become Python numbers."""
+
+    def finish(self) -> None:
+        """Close it. Called by `end_training`."""
+
+
+class LibraryTracker(GeneralTracker):
+    """A tracker that `log_with` can name."""
+
+    package: str | None = None
+    """What must be installed."""
+
+    @classmethod
+    def for_project(cls, name: str, logging_dir: Any, /, **options: Any) -> "LibraryTracker":
+        build: Callable[..., LibraryTracker] = cls
+        if cls.requires_logging_directory:
+            return build(name, logging_dir, **options)
+        return build(name, **options)
+
+    def flush(self) -> None:
+        """Write what is buffered: a rank may end without `end_training`."""
+
+
+class Idle(GeneralTracker):
+    """Stands in for a tracker on the ranks that do not write: every method does nothing."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    @property
+    def tracker(self) -> "Idle":
+        return self
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute.startswith("_"):
+            raise AttributeError(attribute)
+        return self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        pass
+
+
+def flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """`{"a": {"b": 1}}` as `{"a/b": 1}`."""
+    flat = {}
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            flat.update(flatten(value, f"{prefix}{key}/"))
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def to_builtin(value: Any) -> Any:
+    """Arrays as lists, and anything else that JSON lacks as text."""
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        return value.tolist()
+    return str(value)

@@ -1,0 +1,126 @@
+"""Takes `Accelerator.log` to the live chart and to each tracker."""
+
+import math
+import os
+from collections import deque
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from nbaccel._display import outlet
+from nbaccel._runtime import topology
+from nbaccel._tracking import registry
+from nbaccel._tracking.base import GeneralTracker, Idle, LibraryTracker
+from nbaccel._tracking.charting import ChartFeed
+from nbaccel._tracking.readings import Reading
+from nbaccel.errors import ConfigError
+
+Options = Mapping[str, Mapping[str, Any]]
+"""Keyword arguments for each tracker, by its name."""
+
+
+class Trackers:
+    """One `Accelerator`'s trackers. Every rank makes the same calls; none is a collective."""
+
+    def __init__(
+        self,
+        log_with: registry.Choice | Sequence[registry.Choice] | None = None,
+        logging_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._chosen = registry.choose(log_with, logging_dir)
+        self._logging_dir = logging_dir
+        self.active: list[GeneralTracker] = []
+        """The trackers that are started and that write on this rank."""
+        self._started = False
+        self._unread: deque[tuple[Reading, Options]] = deque()
+        self._chart = ChartFeed()
+        self._next_step: float = 0
+        self._call: outlet.Call | None = None
+
+    def start(
+        self,
+        project_name: str,
+        config: Mapping[str, Any] | None = None,
+        init_kwargs: Options | None = None,
+    ) -> None:
+        options = self._checked(init_kwargs, "init_kwargs")
+        self.finish()
+        self._started = True
+        is_main = topology.current().rank == 0
+        for chosen in self._chosen:
+            if not is_main and getattr(chosen, "main_process_only", True):
+                continue
+            tracker = registry.build(chosen, project_name, self._logging_dir, options)
+            tracker.start()
+            self.active.append(tracker)
+            if config is not None:
+                tracker.store_init_configuration(dict(config))
+
+    def log(
+        self, values: Mapping[str, Any], step: Any = None, log_kwargs: Options | None = None
+    ) -> None:
+        if not isinstance(values, Mapping):
+            raise TypeError(
+                f'log() takes a dict such as {{"loss": loss}}, not a {type(values).__name__}.'
+            )
+        if self._call is None or self._call.over:
+            self._call = outlet.call()
+            self._call.unsent[self._flush] = None
+        self._unread.append((Reading(values, step), self._checked(log_kwargs, "log_kwargs")))
+        while self._unread and self._unread[0][0].is_ready():
+            self._write_next()
+
+    def get(self, name: str, unwrap: bool = False) -> Any:
+        """The tracker called `name`, or with `unwrap` the library's own object."""
+        self._flush()
+        for tracker in self.active:
+            if tracker.name == name:
+                return getattr(tracker, "tracker", tracker) if unwrap else tracker
+        if name not in self._names:
+            raise ConfigError(f"No tracker is called {name!r}; log_with has {self._names}.")
+        if not self._started:
+            raise ConfigError(f"The {name!r} tracker is not started: call init_trackers() first.")
+        return Idle(name)
+
+    def finish(self) -> None:
+        # One tracker's failure must not leave the others unfinished.
+        with ExitStack() as finishing:
+            for tracker in reversed(self.active):
+                finishing.callback(tracker.finish)
+            try:
+                self._flush()
+            finally:
+                self.active, self._started = [], False
+
+    @property
+    def _names(self) -> list[str]:
+        return [chosen.name for chosen in self._chosen]
+
+    def _checked(self, options: Options | None, argument: str) -> Options:
+        for name in options or ():
+            # Scripts carry options for trackers that this run happens not to use.
+            if name not in self._names and name not in registry.KNOWN_NAMES:
+                raise ConfigError(
+                    f"{argument} is keyed by tracker, as in {{'wandb': {{...}}}}, "
+                    f"and no tracker is called {name!r}."
+                )
+        return options or {}
+
+    def _write_next(self) -> None:
+        reading, options = self._unread.popleft()
+        values, step = reading.read()
+        if step is not None and not (isinstance(step, float | int) and math.isfinite(step)):
+            raise TypeError(f"log() takes a number as its step, not {step!r}.")
+        position = self._next_step if step is None else step
+        self._next_step = position + 1
+        self._chart.add(values, position)
+        for tracker in self.active:
+            tracker.log(values, step=step, **options.get(tracker.name, {}))
+
+    def _flush(self) -> None:
+        while self._unread:
+            self._write_next()
+        self._chart.send()
+        for tracker in self.active:
+            if isinstance(tracker, LibraryTracker):
+                tracker.flush()
