@@ -1,0 +1,85 @@
+"""Says why saved state does not fit a model or an optimizer, before any of it is loaded."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from nbaccel._strategies.shards import Stored
+from nbaccel._strategies.state import ModelState, OptimizerState, parameter_numbers
+
+
+def model_problems(
+    model: ModelState, saved: Mapping[str, Any], *, strict: bool = True, assign: bool = False
+) -> Iterator[str]:
+    current = model.get()
+    if strict and (missing := [key for key in current if key not in saved]):
+        yield f"it lacks {_some(missing)}"
+    if strict and (extra := [key for key in saved if key not in current]):
+        yield f"the model has no {_some(extra)}"
+    resizable = set(_resizable_buffers(model.module))
+    misshapen, empty = [], []
+    for key, value in saved.items():
+        target = current.get(key)
+        if not isinstance(value, Stored) or not hasattr(target, "shape") or is_lazy(target):
+            continue
+        if key not in resizable and not key.endswith("_extra_state"):
+            if value.shape != (shape := tuple(target.shape)):
+                misshapen.append(f"{key} is {list(value.shape)} there and {list(shape)} here")
+            if getattr(target, "is_meta", False) and not assign:
+                empty.append(key)
+    if misshapen:
+        yield _some(misshapen)
+    if empty:
+        yield f"the model has no memory for {_some(empty)} (they are on the meta device)"
+
+
+def _resizable_buffers(model: nn.Module) -> Iterator[str]:
+    """Observers and caches take the size of what they load, in a loader of their own."""
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        if has_own_loader(module):
+            yield from (name for name, _ in module.named_buffers(prefix, recurse=False))
+
+
+def has_own_loader(module: nn.Module) -> bool:
+    loader = type(module)._load_from_state_dict
+    # The normalisation layers have one only to fill in a counter that old files lack.
+    usual = nn.Module._load_from_state_dict, nn.BatchNorm1d._load_from_state_dict
+    return loader not in usual or bool(module._load_state_dict_pre_hooks)
+
+
+def optimizer_problems(
+    optimizer: OptimizerState, saved: Mapping[str, Any], about: Mapping[str, Any] | None
+) -> Iterator[str]:
+    if "param_groups" not in saved:
+        return
+    shapes = optimizer.shapes()
+    there = [len(group["params"]) for group in saved["param_groups"]]
+    if there != (here := [len(group) for group in shapes]):
+        yield f"its groups hold {there} parameters, and the optimizer's hold {here}"
+        return
+    if about is None:
+        return
+    now = describe(optimizer)
+    unset = set(optimizer.optimizer.defaults).difference(*saved["param_groups"])
+    if about["class"] != now["class"] and unset:
+        yield f"it was saved from {about['class']}, and this one is {now['class']}"
+    for number, was, shape in zip(
+        parameter_numbers(saved), about["shapes"], now["shapes"], strict=True
+    ):
+        if was != shape:
+            yield f"parameter {number} is {was} there and {shape} here"
+            return
+
+
+def describe(optimizer: OptimizerState) -> dict[str, Any]:
+    """What an optimizer's own state dict does not say of it."""
+    shapes = [list(shape) for group in optimizer.shapes() for shape in group]
+    return {"class": type(optimizer.optimizer).__name__, "shapes": shapes}
+
+
+def _some(names: Iterable[str], most: int = 4) -> str:
+    names = list(names)
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

@@ -1,0 +1,213 @@
+"""Writes named sections of state, from all ranks, as one checkpoint."""
+
+import contextlib
+import json
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from torch import Tensor
+
+from nbaccel._checkpoint import store, tensorfile
+from nbaccel._checkpoint.encode import Encoder
+from nbaccel._checkpoint.ranks import Ranks
+from nbaccel.errors import CheckpointError
+
+# Several files are written and checked side by side, and a cloud drive uploads them one by one.
+_FILE_SIZE = 256 << 20
+# A rank's own state, up to this size, goes to rank 0 as JSON, so ranks need share no disk.
+_INLINE_SIZE = 1 << 20
+
+
+@dataclass(frozen=True)
+class Sections:
+    """What one rank has to save."""
+
+    common: Mapping[str, Any]
+    """The same on every rank, except that each holds its own blocks of a sharded tensor."""
+    own: Mapping[str, Any] = field(default_factory=dict)
+    """Saved for each rank on which it differs from rank 0's."""
+
+
+@dataclass
+class _Part:
+    """What one rank has put on disk, and the JSON that it has for the state file."""
+
+    sections: dict[str, Any] = field(default_factory=dict)
+    tensors: dict[str, str] = field(default_factory=dict)
+    blocks: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    files: dict[str, store.Record] = field(default_factory=dict)
+
+
+def write(
+    folder: Path, ranks: Ranks, collect: Callable[[Path], Sections], *, replaces: bool = False
+) -> bool:
+    """Save what `collect` returns. It is given a folder that it may make and write files in.
+
+    `replaces` says that a checkpoint elsewhere will be removed in favour of this one. Returns
+    whether this rank is the one that looks after the folder on its disk.
+    """
+    save = _Save(folder, ranks, replaces)
+    try:
+        save.run(collect)
+    except BaseException:
+        if save.is_scribe:
+            with contextlib.suppress(OSError):
+                store.sweep(folder)
+        raise
+    return save.is_scribe
+
+
+class _Save:
+    def __init__(self, folder: Path, ranks: Ranks, replaces: bool) -> None:
+        self.folder, self.ranks, self.rank = folder, ranks, ranks.me.rank
+        # A scribe writes what is common, and commits. There is one for each disk.
+        self.is_scribe = self.rank == 0
+        self.flush = replaces
+        self.token = ""
+        self.encoded: dict[str, tuple[Any, Encoder]] = {}
+        self.base = _Part()
+
+    def run(self, collect: Callable[[Path], Sections]) -> None:
+        self.token, self.flush = self._agree(self._stage(self._begin))
+        if self.ranks.on_each_node:
+            self._stage(self._find_scribes)
+        digests = self._stage(lambda: self._encode(collect))
+        differing = {name for name, d in digests[self.rank].items() if d != digests[0].get(name)}
+        parts = self._stage(lambda: self._write_tensors(differing, set(digests[0])))
+        files = self._stage(lambda: self._write_state(parts))[self.rank]
+        self._stage(lambda: self._commit(files), "finish saving")
+
+    def _stage(self, work: Callable[[], Any], action: str = "save") -> list[Any]:
+        def explained() -> Any:
+            try:
+                return work()
+            except OSError as error:
+                kept = action == "save" and store.has_checkpoint(self.folder)
+                raise CheckpointError(
+                    f"Could not {action} the checkpoint in {self.folder}: {error}."
+                    + (" The one saved there before is intact." if kept else "")
+                ) from error
+
+        return self.ranks.together(explained)
+
+    def _begin(self) -> tuple[str, bool, str]:
+        token = store.new_token()
+        if self.rank == 0:
+            store.sweep(self.folder)
+            store.hook_folder(self.folder, token).mkdir(parents=True)
+        # Waiting for the disk is slow, and matters only if an older checkpoint is given up.
+        return token, self.flush or store.has_checkpoint(self.folder), str(self.folder)
+
+    def _agree(self, beginnings: list[tuple[str, bool, str]]) -> tuple[str, bool]:
+        if len(folders := {folder for _, _, folder in beginnings}) > 1:
+            raise CheckpointError(
+                f"The ranks asked to save in different folders: {', '.join(sorted(folders))}. "
+                "They write one checkpoint together, so give each the same folder."
+            )
+        return beginnings[0][:2]
+
+    def _find_scribes(self) -> None:
+        if self.ranks.writes and not store.hook_folder(self.folder, self.token).exists():
+            self.is_scribe = True
+            self.folder.mkdir(parents=True, exist_ok=True)
+
+    def _encode(self, collect: Callable[[Path], Sections]) -> dict[str, str]:
+        sections = collect(store.hook_folder(self.folder, self.token))
+        for name, value in sections.common.items():
+            self.encoded[name] = _encoded(name, value)
+        for name, value in sections.own.items():
+            self.encoded[name] = _, encoder = _encoded(name, value)
+            if 0 < sum(map(tensorfile.size_of, encoder.tensors.values())) <= _INLINE_SIZE:
+                self.encoded[name] = _encoded(name, value, inline=True)
+        if self.rank == 0:
+            _warn_of_pickles([p for _, encoder in self.encoded.values() for p in encoder.pickled])
+        alone = self.ranks.me.world_size == 1
+        return {name: "" if alone else _digest(*self.encoded[name]) for name in sections.own}
+
+    def _write_tensors(self, differing: set[str], own: set[str]) -> _Part:
+        part, mine, common = _Part(), {}, {}
+        for name, (node, encoder) in self.encoded.items():
+            mine.update(encoder.block_tensors)
+            part.blocks.update(encoder.blocks)
+            if name in differing:
+                mine.update(encoder.tensors)
+            if name in differing or (self.rank == 0 and name in own and not encoder.tensors):
+                part.sections[name] = node
+            if self.is_scribe:
+                common.update(encoder.tensors)
+                self.base.sections[name] = node
+        jobs = [
+            *self._files(part, f"rank{self.rank}", mine),
+            *self._files(self.base, "common", common),
+        ]
+        store.in_parallel(lambda job: self._write_file(*job), jobs)
+        for blocks in part.blocks.values():
+            for block in blocks:
+                block["file"] = part.tensors.pop(block["key"])
+        return part
+
+    def _files(
+        self, part: _Part, label: str, tensors: dict[str, Tensor]
+    ) -> Iterator[tuple[_Part, str, dict[str, Tensor]]]:
+        sizes = {key: tensorfile.size_of(tensor) for key, tensor in tensors.items()}
+        for number, keys in enumerate(tensorfile.split(sizes, _FILE_SIZE)):
+            name = store.name_for(self.token, f"{label}-{number}.safetensors")
+            part.tensors.update(dict.fromkeys(keys, name))
+            yield part, name, {key: tensors[key] for key in keys}
+
+    def _write_file(self, part: _Part, name: str, tensors: dict[str, Tensor]) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        chunks = tensorfile.chunks(tensors)
+        part.files[name] = store.write(self.folder / name, chunks, flush=self.flush)
+
+    def _write_state(self, parts: list[_Part]) -> dict[str, store.Record]:
+        if not self.is_scribe:
+            return {}
+        files = dict(self.base.files)
+        blocks: dict[str, list[dict[str, Any]]] = {}
+        for rank, part in enumerate(parts):
+            files.update(part.files)
+            for key, some in part.blocks.items():
+                blocks.setdefault(key, []).extend(some)
+            if unseen := [name for name in part.files if not (self.folder / name).exists()]:
+                raise CheckpointError(
+                    f"Rank {self.rank} cannot see {self.folder / unseen[0]}, which rank {rank} "
+                    "wrote. State that is sharded, or large and different on each rank, needs a "
+                    "folder that all machines share."
+                )
+        first = {"sections": self.base.sections | parts[0].sections, "tensors": self.base.tensors}
+        others = [{"sections": part.sections, "tensors": part.tensors} for part in parts[1:]]
+        text = json.dumps({"ranks": [first, *others], "blocks": blocks}, allow_nan=False)
+        name = store.name_for(self.token, "state.json")
+        files[name] = store.write(self.folder / name, [text.encode()], flush=self.flush)
+        return dict(sorted(files.items()))
+
+    def _commit(self, files: dict[str, store.Record]) -> None:
+        if self.is_scribe:
+            store.commit(self.folder, self.token, files, flush=self.flush)
+
+
+def _encoded(name: str, value: Any, *, inline: bool = False) -> tuple[Any, Encoder]:
+    encoder = Encoder(inline=inline)
+    return encoder.encode(value, name), encoder
+
+
+def _digest(node: Any, encoder: Encoder) -> str:
+    digest = xxhash.xxh3_128(json.dumps(node).encode())
+    for tensor in encoder.tensors.values():
+        digest.update(tensorfile.bytes_of(tensor))
+    return digest.hexdigest()
+
+
+def _warn_of_pickles(paths: list[str]) -> None:
+    if paths:
+        warnings.warn(
+            f"{', '.join(paths[:3])} could be saved only by pickle, so loading will need "
+            '`load_state(..., load_kwargs={"weights_only": False})`. To avoid that, let '
+            "`state_dict()` return tensors, arrays and Python's own types.",
+            stacklevel=1,
+        )

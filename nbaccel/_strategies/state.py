@@ -1,0 +1,113 @@
+"""Reads and writes the state of models and optimizers, wherever a strategy keeps it.
+
+The state always has the keys and shapes that it would have in one plain process, which is what
+lets a checkpoint move between strategies. A strategy that keeps it elsewhere than in ordinary
+tensors or DTensors gives its wrappers an `_nbaccel_state`.
+"""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from nbaccel._runtime import handoff
+from nbaccel._strategies.shards import Index, Stored, is_dtensor
+
+
+class ModelState:
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
+    def get(self) -> dict[str, Any]:
+        """The state dict, without copies or collective calls. Tied keys hold the same object."""
+        state: dict[str, Any] = self.module.state_dict()
+        # Each key gets a detached DTensor of its own, and an empty shard has no address to compare.
+        first: dict[int, str] = {}
+        for key, value in self.module.named_parameters(remove_duplicate=False):
+            if is_dtensor(value) and key in state:
+                state[key] = state[first.setdefault(id(value), key)]
+        return state
+
+    def put(self, saved: dict[str, Any], **options: Any) -> None:
+        """Load `saved`, whose tensors are `Stored`, and which is known to fit."""
+        targets, state = self.module.state_dict(), copy.copy(saved)
+        live = dict(self.module.named_parameters(remove_duplicate=False))
+        live.update(self.module.named_buffers(remove_duplicate=False))
+        for key, value in saved.items():
+            if not isinstance(value, Stored):
+                continue
+            if is_dtensor(target := targets.get(key)):
+                state[key] = value.like(target) if key not in live else _filled(live[key], value)
+            elif key not in live or options.get("assign"):
+                state[key] = value.read()  # The module may keep this very tensor.
+            elif _is_expanded(live[key]) and live[key].shape == value.shape:
+                state[key] = _filled(live[key], value)
+            else:
+                state[key] = value.view()
+        self.module.load_state_dict(state, **options)
+
+
+def _is_expanded(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and not tensor.is_sparse and 0 in tensor.stride()
+
+
+def _filled(target: Tensor, value: Stored) -> Tensor:
+    """`target` with its new values, so that `load_state_dict` copies it onto itself: a no-op."""
+    if is_dtensor(target):
+        value.copy_to(target)
+    else:
+        # `copy_` refuses a target in which several elements share one address.
+        once = tuple(slice(None) if step else slice(1) for step in target.stride())
+        target.detach()[once].copy_(value.view()[once])
+    return target
+
+
+class OptimizerState:
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer = optimizer
+
+    def shapes(self) -> list[list[Index]]:
+        """The whole shape of each parameter, by group."""
+        return [[tuple(p.shape) for p in group["params"]] for group in self.optimizer.param_groups]
+
+    def get(self) -> dict[str, Any]:
+        return self.optimizer.state_dict()
+
+    def put(self, saved: dict[str, Any]) -> None:
+        """Load `saved`, whose per-parameter tensors are `Stored`, and which is known to fit."""
+        parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
+        owners = dict(zip(parameter_numbers(saved), parameters, strict=False))
+        self.optimizer.load_state_dict(_read(saved, owners))
+
+
+def parameter_numbers(saved: Mapping[str, Any]) -> list[Any]:
+    """The keys that an optimizer's state dict gives its parameters, in order."""
+    return [number for group in saved.get("param_groups", ()) for number in group["params"]]
+
+
+def _read(value: Any, owners: Mapping[Any, Tensor], owner: Tensor | None = None) -> Any:
+    if isinstance(value, dict):
+        result = copy.copy(value)
+        for key, item in value.items():
+            result[key] = _read(item, owners, owners.get(key) if owner is None else owner)
+        return result
+    if not isinstance(value, Stored):
+        return value
+    if not is_dtensor(owner) or not value.shape:
+        # Straight to the parameter's device, so that the host never holds all of the state.
+        return value.read(owner.device if owner is not None and value.shape else None)
+    if value.shape == owner.shape:
+        return value.like(owner)
+    replicated = owner.detach().new_empty(value.shape, dtype=value.dtype)  # A factored moment.
+    value.copy_to(replicated)
+    return replicated
+
+
+def of_model(prepared: nn.Module) -> ModelState:
+    return vars(prepared).get("_nbaccel_state") or ModelState(handoff.plain(prepared))
+
+
+def of_optimizer(optimizer: Optimizer) -> OptimizerState:
+    return vars(optimizer).get("_nbaccel_state") or OptimizerState(optimizer)
