@@ -41,6 +41,17 @@ def control(device: torch.device) -> dist.ProcessGroup:
     return _control[default]
 
 
+def existing_control() -> dist.ProcessGroup | None:
+    default = dist.group.WORLD
+    return None if default is None else _control.get(default)
+
+
+def adopt_control(group: dist.ProcessGroup) -> None:
+    """Use `group` as the control group of the present default group."""
+    assert dist.group.WORLD is not None
+    _control[dist.group.WORLD] = group
+
+
 def _backend_for(device: torch.device) -> str:
     native = dist.Backend.default_device_backend_map.get(device.type, "gloo")
     # With gloo beside it, a raw collective on a CPU tensor works too.

@@ -13,9 +13,13 @@ def plain(value: Any) -> Any:
     return value
 
 
+def is_prepared(value: Any) -> bool:
+    return any("_nbaccel_plain" in vars(base) for base in type(value).__mro__)
+
+
 def _inside(value: Any) -> Any:
     kind = type(value)
-    if any("_nbaccel_plain" in vars(base) for base in kind.__mro__):
+    if is_prepared(value):
         return value._nbaccel_plain()
     if issubclass(kind, DistributedDataParallel):
         return value.module

@@ -1,0 +1,51 @@
+"""Everything that one `Accelerator` has prepared, as checkpoints see it."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from nbaccel._data.loader import PreparedLoader
+from nbaccel._engine.accumulation import Accumulation
+from nbaccel._engine.optimizer import PreparedOptimizer
+from nbaccel._engine.options import ProjectConfiguration
+from nbaccel._engine.scheduler import PreparedScheduler
+from nbaccel._engine.strategy import Strategy
+from nbaccel._runtime.communicator import Communicator
+
+
+@dataclass
+class Run:
+    """The lists are in the order of preparation, and hold each object once."""
+
+    strategy: Strategy
+    accumulation: Accumulation
+    project: ProjectConfiguration
+    schedulers: list[PreparedScheduler] = field(default_factory=list)
+    loaders: list[PreparedLoader] = field(default_factory=list)
+
+    @property
+    def models(self) -> list[nn.Module]:
+        return self.accumulation.models
+
+    @property
+    def optimizers(self) -> list[PreparedOptimizer]:
+        return self.accumulation.optimizers
+
+    @property
+    def communicator(self) -> Communicator:
+        return self.strategy.communicator
+
+    @property
+    def device(self) -> torch.device:
+        return self.strategy.device
+
+    @property
+    def scaler(self) -> torch.amp.GradScaler | None:
+        return self.strategy.precision.scaler
+
+    def clear(self) -> None:
+        """Let go of every prepared object."""
+        self.accumulation.clear()
+        self.schedulers.clear()
+        self.loaders.clear()

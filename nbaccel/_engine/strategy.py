@@ -1,0 +1,133 @@
+"""What the engine asks of a way to spread training over ranks."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from nbaccel._config.settings import Settings
+from nbaccel._data import feeding
+from nbaccel._engine import models
+from nbaccel._engine.options import DistributedType, InitProcessGroupKwargs
+from nbaccel._engine.precision import Precision
+from nbaccel._runtime import devices, handoff, topology
+from nbaccel._runtime.communicator import Alone, Communicator, TorchCommunicator
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a strategy is built from."""
+
+    settings: Settings
+    communicator: Communicator
+    handlers: tuple[object, ...] = ()
+    """The user's `kwargs_handlers`."""
+    plugin: Any = None
+    """The user's `fsdp_plugin` or `deepspeed_plugin`."""
+    dynamo_plugin: Any = None
+
+
+@dataclass
+class Parts:
+    """The objects of one `prepare` call, free of our wrappers.
+
+    An object of another type counts as one of these if its class names the list in
+    `_nbaccel_role`, as in `_nbaccel_role = "optimizers"`.
+    """
+
+    models: list[nn.Module]
+    optimizers: list[Any]
+    schedulers: list[Any]
+    place: bool = True
+    """Whether to move the models to the rank's device."""
+    batch_size: int | None = None
+    """Samples per rank and step, if a prepared loader says."""
+
+
+class Strategy:
+    """The methods' defaults are those of one process; a strategy overrides what differs."""
+
+    distributed_type = DistributedType.NO
+
+    @classmethod
+    def connect(cls, settings: Settings, group: InitProcessGroupKwargs) -> Communicator:
+        """Take this rank's device and meet the other ranks."""
+        me = topology.current()
+        device = devices.usable(settings).for_rank(me.local_rank)
+        devices.activate(device)
+        if me.world_size == 1:
+            return Alone(me, device)
+        return TorchCommunicator(me, device, group.backend, group.timeout)
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.settings = context.settings
+        self.communicator = context.communicator
+        self.device = context.communicator.device
+        self.precision = Precision(context.settings.mixed_precision, self.device, context.handlers)
+
+    def prepare(self, parts: Parts) -> Parts:
+        """Replace each of `parts` by what trains in its place. The engine wraps the optimizers
+        and schedulers afterwards, and points optimizers at parameters that were replaced.
+        """
+        parts.models = [self.prepare_model(model, parts.place) for model in parts.models]
+        return parts
+
+    def prepare_model(self, model: nn.Module, place: bool) -> nn.Module:
+        if place:
+            model.to(self.device)
+        return models.with_precision(self.transform(model), self.precision)
+
+    def transform(self, model: nn.Module) -> nn.Module:
+        """`model` converted to fp8 and compiled, where the settings ask for that."""
+        if self.settings.mixed_precision == "fp8":
+            from nbaccel._engine import fp8
+
+            model = fp8.convert(model, self.device, self.context.handlers) or model
+        if self.settings.dynamo_config or self.context.dynamo_plugin is not None:
+            from nbaccel._engine import compile
+
+            model = compile.apply(model, self.settings, self.context.dynamo_plugin)
+        return model
+
+    def feed(self, batches: Iterator[Any], non_blocking: bool) -> Iterator[Any]:
+        """`batches`, one for one, on the device. It may read ahead."""
+        return feeding.to_device(batches, self.device, non_blocking)
+
+    def no_sync(self, model: nn.Module) -> AbstractContextManager[object]:
+        """Keep the gradients of the forward and backward passes inside it on this rank."""
+        return nullcontext()
+
+    def backward(self, loss: Tensor, last: bool, **kwargs: Any) -> None:
+        """`loss` is already weighted for its window, of which this may be the `last` batch."""
+        self.precision.scale(loss).backward(**kwargs)
+
+    def scale_gradients(self, parameters: Sequence[Tensor], factor: float | Tensor) -> None:
+        """Correct what a window has accumulated, once its true length or count is known."""
+        for parameter in parameters:
+            if parameter.grad is not None:
+                parameter.grad.mul_(factor)
+
+    def finish_gradients(self, optimizer: Optimizer) -> None:
+        """Called once per update, before the gradients are unscaled, clipped or applied."""
+
+    def clip_grad_norm_(
+        self, parameters: Sequence[Tensor], max_norm: float, norm_type: float
+    ) -> Tensor:
+        return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
+
+    def clip_grad_value_(self, parameters: Sequence[Tensor], clip_value: float) -> None:
+        torch.nn.utils.clip_grad_value_(parameters, clip_value)
+
+    def step(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> Any:
+        """Apply one update. If overflow skips it, `precision.skipped(optimizer)` must say so."""
+        return self.precision.step(optimizer, closure)
+
+    def full_state_dict(self, model: nn.Module) -> dict[str, Any]:
+        """The whole state of a prepared model under its own keys. Every rank calls this."""
+        state: dict[str, Any] = handoff.plain(model).state_dict()
+        return state

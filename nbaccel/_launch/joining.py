@@ -1,0 +1,73 @@
+"""Makes `init_process_group` in a rank meet the other ranks, whoever calls it and however."""
+
+import functools
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from nbaccel._launch.rendezvous import Address
+from nbaccel._runtime import groups, topology
+from nbaccel.errors import ConfigError
+
+_torch_init = c10d.init_process_group
+_torch_new_group = c10d.new_group
+
+
+@dataclass
+class _Place:
+    address: Address
+    groups_made: int = 0
+
+
+_place: _Place | None = None
+
+
+def install() -> None:
+    """Take torch's place, before any library keeps a reference to its functions."""
+    for module in (dist, c10d):
+        vars(module).update(init_process_group=_init_process_group, new_group=_new_group)
+
+
+def meet_at(address: Address) -> None:
+    global _place
+    _place = _Place(address)
+
+
+@functools.wraps(_torch_init)
+def _init_process_group(*args: Any, **kwargs: Any) -> None:
+    given = inspect.signature(_torch_init).bind(*args, **kwargs).arguments
+    method = given.get("init_method") or "env://"
+    if _place is None:
+        return _torch_init(**given)
+    me = topology.current()
+    for name, actual in (("world_size", me.world_size), ("rank", me.rank)):
+        if name == "world_size" and given.get(name, -1) not in (-1, actual):
+            raise ConfigError(
+                f"init_process_group was given world_size={given[name]}, but {actual} ranks run. "
+                "Leave out `rank` and `world_size`: they are known."
+            )
+        if given.get(name, -1) == -1:
+            given[name] = actual
+    if dist.is_initialized() and str(given.get("backend") or "") in dist.get_backend_config():
+        return None  # an Accelerator, or an earlier run of this cell, has made the same group
+    given["timeout"] = given.get("timeout") or groups.TIMEOUT
+    if given.get("store") is None and method.startswith(("env://", "tcp://")):
+        # Whatever MASTER_PORT has been set to, ours is the one port known to be free and private.
+        given.pop("init_method", None)
+        given["store"] = _fresh_store(_place, given["timeout"])
+    return _torch_init(**given)
+
+
+def _fresh_store(place: _Place, timeout: Any) -> dist.Store:
+    client = dist.TCPStore(place.address.host, place.address.port, wait_for_workers=False)
+    client.set_timeout(timeout)
+    place.groups_made += 1
+    return dist.PrefixStore(f"{place.address.prefix}/{place.groups_made}", client)
+
+
+@functools.wraps(_torch_new_group)
+def _new_group(ranks: Any = None, timeout: Any = None, *args: Any, **kwargs: Any) -> Any:
+    return _torch_new_group(ranks, timeout or groups.TIMEOUT, *args, **kwargs)

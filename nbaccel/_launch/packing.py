@@ -1,0 +1,250 @@
+"""Turns values into a parcel: one anonymous file that any number of processes can open."""
+
+import copyreg
+import functools
+import itertools
+import marshal
+import mmap
+import os
+import pickle
+import sys
+from dataclasses import dataclass
+from types import CodeType, FunctionType
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from nbaccel._launch import memory, paths, unpacking
+from nbaccel._launch.descriptors import anonymous_file
+from nbaccel._launch.ledger import Ledger, is_definition
+from nbaccel._launch.unpacking import Contents, LeftBehind, Parcel
+from nbaccel._runtime import handoff, sources
+from nbaccel._runtime.capacity import available_memory
+from nbaccel.errors import TransferError
+
+_tokens = itertools.count()
+_Cached = type(functools.lru_cache(len))
+
+
+class _File:
+    """The parcel's file, which refuses to outgrow the memory that is free."""
+
+    _UNCHECKED = 1 << 26
+
+    def __init__(self) -> None:
+        self.descriptor = anonymous_file()
+        self.size = 0
+        self._allowed = self._UNCHECKED
+
+    def reserve(self, end: int) -> None:
+        if end > self._allowed:
+            free = available_memory()
+            if end - self.size > free:
+                raise MemoryError(
+                    f"it needs a copy of {end / 2**30:.1f} GiB, "
+                    f"and {(free + self.size) / 2**30:.1f} GiB of memory is free"
+                )
+            self._allowed = end + self._UNCHECKED
+
+    def write(self, data: Any) -> None:
+        view = pickle.PickleBuffer(data).raw()
+        self.reserve(self.size + len(view))
+        memory.write(self.descriptor, view, self.size)
+        self.size += len(view)
+
+
+@dataclass
+class _Refusal(Exception):
+    value: Any
+    error: Exception
+
+
+class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    """Packs values one after another. Parts that they share stay shared."""
+
+    def __init__(self) -> None:
+        self._file = _File()
+        super().__init__(self._file, protocol=5)
+        self._views: list[Any] = []
+        self._filenames: set[str] = set()
+        self._labels: list[str] = []
+
+    def add(self, label: str, value: Any) -> None:
+        """Pack `value`, which errors will call `label`."""
+        try:
+            self.dump(value)
+        except _Refusal as refusal:
+            path = paths.path_to(refusal.value, label, value)
+            raise TransferError(paths.explain(path, refusal.value, refusal.error)) from None
+        except MemoryError as error:
+            raise _too_large([label], error) from None
+        except Exception as error:
+            raise TransferError(paths.explain(label, value, error)) from None
+        self._labels.append(label)
+
+    def finish(self) -> Parcel:
+        file = self._file
+        try:
+            layout = memory.Layout(self._views, file.size)
+            file.reserve(layout.end)
+        except MemoryError as error:
+            raise _too_large(self._labels, error) from None
+        for position, data in layout.contents():
+            memory.write(file.descriptor, data, position)
+        file.size = layout.end
+        cells = sources.collect(self._filenames)
+        file.write(pickle.dumps(Contents(len(self._labels), layout.blocks, layout.windows, cells)))
+        return Parcel(file.descriptor, layout.end)
+
+    def reducer_override(self, value: Any) -> Any:
+        if is_definition(value):
+            return self.reduce_definition(value)
+        try:
+            return self.reduce_instance(value)
+        except (MemoryError, RecursionError):
+            raise
+        except Exception as error:
+            return self.refuse(value, error)
+
+    def reduce_definition(self, value: Any) -> Any:
+        return super().reducer_override(value)
+
+    def refuse(self, value: Any, error: Exception) -> Any:
+        raise _Refusal(value, error)
+
+    def reduce_instance(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is CodeType:
+            # cloudpickle may drop the file name, which is how a traceback finds its cell.
+            self._filenames.add(value.co_filename)
+            return marshal.loads, (marshal.dumps(value),)
+        if kind is torch.Tensor:
+            return self._tensor(value)
+        if kind is torch.UntypedStorage or kind is torch.TypedStorage:
+            data = memory.as_bytes(getattr(value, "_untyped_storage", value))
+            return unpacking.storage, (data, getattr(value, "dtype", None))
+        if kind is np.memmap and _is_whole_file(value):
+            order = "F" if np.isfortran(value) else "C"
+            return kind, (value.filename, value.dtype, value.mode, value.offset, value.shape, order)
+        if kind in (np.ndarray, np.memmap) and value.nbytes and not value.dtype.hasobject:
+            return unpacking.window, (self._view(value),)
+        if kind is _Cached and value.__module__ == "__main__":
+            return unpacking.cached, (value.__wrapped__, value.cache_parameters())
+        if (inner := self.unwrapped(value)) is not value:
+            return unpacking.same, (inner,)
+        if issubclass(kind, BaseException) and kind.__reduce__ is BaseException.__reduce__:
+            # Calling the class again fails unless `__init__` takes exactly its `args`.
+            return unpacking.exception, (kind, value.args), vars(value)
+        reducer = self.dispatch_table.get(kind) or copyreg.dispatch_table.get(kind)
+        return reducer(value) if reducer else value.__reduce_ex__(5)
+
+    def unwrapped(self, value: Any) -> Any:
+        return handoff.plain(value)
+
+    def _tensor(self, tensor: torch.Tensor) -> Any:
+        unusual = tensor.is_quantized or tensor.is_nested or tensor.is_meta
+        if unusual or tensor.layout is not torch.strided:
+            return NotImplemented  # torch takes these apart into plain tensors and storages
+        data = tensor.detach().resolve_conj().resolve_neg()
+        if data.device.type not in ("cpu", "cuda", "xpu"):
+            data = data.cpu()  # the others have no addresses
+        wants_gradient = tensor.requires_grad and tensor.is_leaf
+        if not data.numel():
+            return unpacking.empty, (tuple(data.shape), data.dtype, wants_gradient)
+        return unpacking.window, (self._view(data), wants_gradient), vars(tensor) or None
+
+    def _view(self, view: Any) -> int:
+        self._views.append(view)
+        return len(self._views) - 1
+
+
+def _is_whole_file(array: Any) -> bool:
+    mapped = isinstance(array.base, mmap.mmap) and array.mode in ("r", "r+")
+    return bool(mapped and array.filename and os.path.exists(array.filename))
+
+
+def _too_large(labels: list[str], error: MemoryError) -> TransferError:
+    return TransferError(
+        f"There is not enough memory to send {', '.join(labels)}: {error or 'none is left'}. "
+        "Keep the data in a file, and have each rank read the part that it needs."
+    )
+
+
+class ToRanks(Packer):
+    """Packs the kernel's values. Functions of `namespace` will live in the rank's `__main__`."""
+
+    def __init__(self, namespace: dict[str, Any], ledger: Ledger) -> None:
+        super().__init__()
+        self.namespace, self.ledger = namespace, ledger
+        self.introduced: dict[int, Any] = {}
+        self.has_model = False
+
+    def introduce(self, value: Any) -> None:
+        """Enter `value` in the ledgers of both sides."""
+        self.introduced[id(value)] = value
+
+    def finish(self) -> Parcel:
+        entries = {next(_tokens): value for value in self.introduced.values()}
+        self.dump(entries)  # only references, since the pickler remembers what it has packed
+        parcel = super().finish()
+        for token, value in entries.items():
+            self.ledger.add(token, value)
+        return parcel
+
+    def reduce_definition(self, value: Any) -> Any:
+        reduced = super().reduce_definition(value)
+        if reduced is NotImplemented or len(reduced) < 3:
+            return reduced  # the rank can import it
+        self.introduce(value)
+        if type(value) is not FunctionType or value.__globals__ is not self.namespace:
+            return reduced
+        make, (code, _, *rest), (state, slots), *tail = reduced
+        slots["__globals__"] = self.globals_to_pack(slots["__globals__"])
+        return make, (code, _RankNamespace(), *rest), (state, slots), *tail
+
+    def globals_to_pack(self, used: dict[str, Any]) -> dict[str, Any]:
+        return used
+
+    def unwrapped(self, value: Any) -> Any:
+        self.has_model = self.has_model or issubclass(type(value), torch.nn.Module)
+        # What the user compiled is meant to run compiled.
+        keep = not handoff.is_prepared(value) and type(value) is not DistributedDataParallel
+        return value if keep else handoff.plain(value)
+
+
+class _RankNamespace:
+    def __reduce__(self) -> Any:
+        return unpacking.namespace, ()
+
+
+class ToKernel(Packer):
+    """Packs a rank's values, leaving behind only the parts that cannot travel."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        super().__init__()
+        self._ledger = ledger
+        self._current: tuple[str, Any] = ("", None)
+
+    def add(self, label: str, value: Any) -> None:
+        self._current = (label, value)
+        super().add(label, value)
+
+    def reduce_definition(self, value: Any) -> Any:
+        # By value, it would rebind the methods of the kernel's own class to a copy of its globals.
+        token = self._ledger.token(value)
+        return super().reduce_definition(value) if token is None else (unpacking.held, (token,))
+
+    def unwrapped(self, value: Any) -> Any:
+        sharding = sys.modules.get("torch.distributed.tensor")
+        if sharding is not None and issubclass(type(value), sharding.DTensor):
+            whole = value.detach().full_tensor().cpu()
+            is_parameter = isinstance(value, torch.nn.Parameter)
+            return torch.nn.Parameter(whole, value.requires_grad) if is_parameter else whole
+        return handoff.plain(value)
+
+    def refuse(self, value: Any, error: Exception) -> Any:
+        path = paths.path_to(value, *self._current)
+        return LeftBehind(path, type(value).__name__, str(error)).__reduce__()

@@ -1,0 +1,125 @@
+"""The messages between the kernel and a rank. Events to show travel the same way."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+
+from nbaccel._launch.ambient import Ambient, Randomness
+from nbaccel._launch.rendezvous import Address
+from nbaccel._launch.unpacking import Parcel
+from nbaccel._runtime.sources import Frame, Source
+from nbaccel._runtime.topology import Topology
+
+
+class Task(Protocol):
+    """Work for a rank's main thread. What it returns must survive plain `pickle`."""
+
+    def run(self, rank: Any, /) -> Any: ...
+
+
+# From the kernel.
+
+
+@dataclass(frozen=True, repr=False)
+class Setup:
+    """Who a new process is. Always the first message."""
+
+    topology: Topology
+    device: torch.device
+    address: Address
+    threads: int
+    ambient: Ambient
+    randomness: Randomness
+    variables: Mapping[str, str]
+    """The environment variables in which a rank differs from the kernel."""
+    user_modules: Mapping[str, str]
+    """The file of each of the kernel's modules that is not installed."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """Answered by one `Done` or `Failed`."""
+
+    task: Task
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Answered by a `Snapshot`."""
+
+
+@dataclass(frozen=True)
+class Release:
+    """Break the process groups' connections, so that a call blocked in one fails."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    """Answers an `Ask`, with `None` if nobody can type, or says that a display has been drawn."""
+
+    text: str | None = None
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Run the exit handlers, say `Stopped` and end."""
+
+
+# From a rank.
+
+
+@dataclass(frozen=True)
+class Done:
+    value: Any
+
+
+@dataclass(frozen=True)
+class Failed:
+    time: float
+    """By `time.monotonic`, which all processes of a machine share."""
+    headline: str
+    traceback: str
+    stack: tuple[Frame, ...]
+    cells: Mapping[str, Source]
+    exception: Parcel | None = None
+    interrupted: bool = False
+    echo: bool = False
+    """Whether it only says that another rank went away."""
+
+
+@dataclass(frozen=True)
+class Ask:
+    prompt: str
+    password: bool = False
+
+
+@dataclass(frozen=True)
+class Operation:
+    """A collective that a device has been given and has not finished."""
+
+    group: str
+    members: tuple[int, ...]
+    number: int
+    name: str
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Where a rank is, and whether it is getting anywhere."""
+
+    stack: tuple[Frame, ...]
+    cells: Mapping[str, Source] = field(default_factory=dict)
+    in_collective: bool = False
+    progress: tuple[int, ...] = ()
+    """Counters that move when collectives start or end, and when the disk is read."""
+    time: float = 0.0
+    cpu_time: float = 0.0
+    """Spent by the rank's own thread and the back end's."""
+    on_device: tuple[Operation, ...] = ()
+
+
+@dataclass(frozen=True)
+class Stopped:
+    pass

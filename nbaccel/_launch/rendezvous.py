@@ -1,0 +1,66 @@
+"""The store at which ranks meet. The kernel hosts it, so it outlives any one rank."""
+
+import errno
+import socket
+from dataclasses import dataclass, field
+
+import torch.distributed as dist
+
+from nbaccel.errors import ConfigError
+
+LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class Address:
+    """Where ranks find the store, and the prefix that keeps their keys from earlier ranks'."""
+
+    host: str
+    port: int
+    prefix: str = ""
+
+
+@dataclass
+class Meeting:
+    """One group's rendezvous, as this machine sees it."""
+
+    address: Address
+    world_size: int
+    first_rank: int = 0
+    """The global rank of this machine's local rank 0."""
+    node_rank: int = 0
+    loopback: bool = True
+    """Whether every rank is on this machine, so that nothing need listen on the network."""
+    store: dist.Store | None = field(default=None, repr=False)
+
+    def trouble_elsewhere(self) -> str | None:
+        """What went wrong on another machine, if anything. Polled while ranks run."""
+        return None
+
+    def finish(self, trouble: str | None) -> None:
+        """Say how a launch or cell ended on this machine: with `trouble`, or well."""
+
+    def close(self) -> None:
+        """Drop the store, which frees any rank that waits on it."""
+        self.store = None
+
+
+def open_meeting(ranks: int, port: int | None = None) -> Meeting:
+    """A meeting of `ranks` on this machine, on a free port unless one is named."""
+    store = host_store(LOOPBACK, port or 0)
+    return Meeting(Address(LOOPBACK, store.port), ranks, store=store)
+
+
+def host_store(host: str, port: int) -> dist.TCPStore:
+    """A store that listens on `host` alone. Left to itself, torch listens on every interface."""
+    try:
+        listener = socket.create_server((host, port), backlog=socket.SOMAXCONN)
+    except OSError as error:
+        reason = "is in use" if error.errno == errno.EADDRINUSE else f"cannot be opened ({error})"
+        raise ConfigError(
+            f"Port {port} {reason}. Name another, or leave `use_port` out to get a free one."
+        ) from None
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )

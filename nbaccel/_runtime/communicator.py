@@ -1,0 +1,164 @@
+"""The few primitives through which ranks talk, and their `torch.distributed` form."""
+
+import pickle
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Literal, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from nbaccel._runtime import groups, sources
+from nbaccel._runtime.topology import Topology
+from nbaccel.errors import DeadlockError
+
+T = TypeVar("T")
+ReduceOp = Literal["sum", "max", "min"]
+
+
+class Communicator(ABC):
+    """One rank's line to the others.
+
+    The tensor primitives trust that every rank passes the same shape and dtype. `exchange` is how
+    callers make sure of it. They take tensors on any device and leave their arguments unchanged.
+    """
+
+    def __init__(self, topology: Topology, device: torch.device) -> None:
+        self.topology = topology
+        self.device = device
+
+    @abstractmethod
+    def all_gather_bytes(self, data: bytes) -> list[bytes]:
+        """Every rank's `data`, of any length, without waiting for the device."""
+
+    @abstractmethod
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        """Every rank's `tensor`, stacked along a new first dimension."""
+
+    @abstractmethod
+    def all_reduce(self, tensor: Tensor, op: ReduceOp = "sum") -> Tensor:
+        """Every rank's `tensor`, combined element by element."""
+
+    @abstractmethod
+    def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
+        """The `tensor` of rank `source`."""
+
+    def exchange(self, call: str, value: T) -> list[T]:
+        """Every rank's `value`, by rank. `call` says what for, in the user's terms: `gather()`."""
+        if self.topology.world_size == 1:
+            return [value]
+        messages = [pickle.loads(m) for m in self.all_gather_bytes(pickle.dumps((call, value)))]
+        calls = [name for name, _ in messages]
+        if len(set(calls)) > 1:
+            # Every rank has seen the mismatch, so all of them come here.
+            places = self.all_gather_bytes(sources.user_call().where.encode())
+            raise DeadlockError(_mismatch(calls, [place.decode() for place in places]))
+        return [value for _, value in messages]
+
+    def barrier(self, call: str = "wait_for_everyone()") -> None:
+        self.exchange(call, None)
+
+
+def _mismatch(calls: Sequence[str], places: Sequence[str]) -> str:
+    width = max(map(len, calls))
+    rows = (
+        f"  rank {rank}  {call:<{width}}  {place}"
+        for rank, (call, place) in enumerate(zip(calls, places, strict=True))
+    )
+    return "\n".join(
+        [
+            "the ranks are waiting for different things.",
+            *rows,
+            "Every rank must make the same collective calls in the same order.",
+            "Is one of these under `if accelerator.is_main_process:`?",
+        ]
+    )
+
+
+class Alone(Communicator):
+    """A job of one rank, which needs no process group."""
+
+    def all_gather_bytes(self, data: bytes) -> list[bytes]:
+        return [data]
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().clone().unsqueeze(0)
+
+    def all_reduce(self, tensor: Tensor, op: ReduceOp = "sum") -> Tensor:
+        return tensor.detach().clone()
+
+    def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
+        return tensor.detach().clone()
+
+
+_OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
+# Most messages fit in this many bytes with their length, and so take one round.
+_FIRST_ROUND = 512
+_LENGTH = 8
+
+
+class TorchCommunicator(Communicator):
+    """Host data goes over the control group, and device tensors over the default group."""
+
+    def __init__(
+        self,
+        topology: Topology,
+        device: torch.device,
+        backend: str | None = None,
+        timeout: timedelta | None = None,
+    ) -> None:
+        super().__init__(topology, device)
+        self._backend, self._timeout = backend, timeout
+        self._control()
+
+    def world(self) -> dist.ProcessGroup:
+        """The default group as it is now."""
+        return groups.world(self.device, self._backend, self._timeout)
+
+    def _control(self) -> dist.ProcessGroup:
+        self.world()
+        return groups.control(self.device)
+
+    def _group_for(self, tensor: Tensor) -> dist.ProcessGroup:
+        return self._control() if tensor.device.type == "cpu" else self.world()
+
+    def all_gather_bytes(self, data: bytes) -> list[bytes]:
+        framed = len(data).to_bytes(_LENGTH, "little") + data
+        parts = self._round(framed[:_FIRST_ROUND], _FIRST_ROUND)
+        ends = [_LENGTH + int.from_bytes(part[:_LENGTH], "little") for part in parts]
+        if max(ends) > _FIRST_ROUND:
+            rest = self._round(framed[_FIRST_ROUND:], max(ends) - _FIRST_ROUND)
+            parts = [head + tail for head, tail in zip(parts, rest, strict=True)]
+        return [part[_LENGTH:end] for part, end in zip(parts, ends, strict=True)]
+
+    def _round(self, data: bytes, size: int) -> list[bytes]:
+        mine = torch.frombuffer(bytearray(data.ljust(size, b"\0")), dtype=torch.uint8)
+        return [row.tobytes() for row in self.all_gather(mine).numpy()]
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        mine = _as_bytes(tensor)
+        rows = mine.new_empty((self.topology.world_size, len(mine)))
+        if not len(mine):
+            return tensor.new_empty((len(rows), *tensor.shape))
+        dist.all_gather(list(rows), mine, group=self._group_for(tensor))
+        return rows.view(tensor.dtype).view(len(rows), *tensor.shape)
+
+    def all_reduce(self, tensor: Tensor, op: ReduceOp = "sum") -> Tensor:
+        result = tensor.detach().clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(result, _OPS[op], group=self._group_for(tensor))
+        return result
+
+    def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
+        result = tensor.detach().clone(memory_format=torch.contiguous_format)
+        if result.numel():
+            dist.broadcast(_as_bytes(result), source, group=self._group_for(tensor))
+        return result
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    """Back ends know only some dtypes, but all can move bytes."""
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
+    # A single element counts as contiguous whatever its stride, which `view(dtype)` refuses.
+    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)

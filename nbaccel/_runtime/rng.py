@@ -1,0 +1,106 @@
+"""Seeds, captures and restores the random generators of Python, NumPy, torch and the device."""
+
+import random
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from nbaccel._runtime import topology
+
+HOST = ("python", "numpy", "torch")
+
+State = dict[str, Any]
+"""Generators' states by kind, made of JSON's types and tensors."""
+
+
+def set_seed(seed: int, device_specific: bool = False, deterministic: bool = False) -> None:
+    """Seed Python, NumPy and torch, on every device.
+
+    Args:
+        seed: The seed.
+        device_specific: Add the rank to it, so that ranks draw different dropout masks and noise.
+        deterministic: Also make torch use deterministic algorithms.
+    """
+    if device_specific:
+        seed += topology.current().rank
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+    if deterministic:
+        torch.use_deterministic_algorithms(True)
+
+
+def capture(device: torch.device | None = None, kinds: Iterable[str] = HOST) -> State:
+    """The state of the host's global generators, and of `device`'s."""
+    state = {kind: state_of(_GLOBAL[kind]) for kind in kinds}
+    if device is not None and (module := _device_module(device)):
+        state["device"] = {"type": device.type, "state": module.get_rng_state(device)}
+    return state
+
+
+def restore(state: Mapping[str, Any], device: torch.device | None = None) -> None:
+    """Undo every draw since `capture`. The state of another type of device is left out."""
+    for kind in HOST:
+        if kind in state:
+            set_state(_GLOBAL[kind], state[kind])
+    saved = state.get("device")
+    if saved and device and saved["type"] == device.type and (module := _device_module(device)):
+        module.set_rng_state(saved["state"], device)
+
+
+def _device_module(device: torch.device) -> Any:
+    module = getattr(torch, device.type, None)
+    return module if hasattr(module, "get_rng_state") else None
+
+
+_GLOBAL: dict[str, Any] = {"python": random, "numpy": np.random, "torch": torch.default_generator}
+
+GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+
+
+def state_of(generator: Any) -> Any:
+    """The state of one of `GENERATORS`."""
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    if isinstance(generator, np.random.Generator):
+        return _listed(generator.bit_generator.state)
+    if hasattr(generator, "getstate"):
+        version, words, gauss = generator.getstate()
+        return [version, list(words), gauss]
+    return _listed(generator.get_state(legacy=False))
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        # torch reads the bytes from the start of the storage, whatever the tensor's offset.
+        generator.set_state(state.cpu().clone())
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif hasattr(generator, "setstate"):
+        version, words, gauss = state
+        generator.setstate((version, tuple(words), gauss))
+    else:
+        generator.set_state(state)
+
+
+def _listed(state: Any) -> Any:
+    if isinstance(state, Mapping):
+        return {key: _listed(value) for key, value in state.items()}
+    return state.tolist() if isinstance(state, np.ndarray) else state
+
+
+def same(one: Any, other: Any) -> bool:
+    """Whether two states of one generator are equal."""
+    return torch.equal(one, other) if isinstance(one, torch.Tensor) else bool(one == other)
+
+
+def branch(kind: str) -> None:
+    """Move a global generator to an unrelated sequence, chosen by its next draw."""
+    if kind == "python":
+        random.seed(random.getrandbits(64))
+    elif kind == "numpy":
+        np.random.seed(np.random.randint(2**31))
+    else:
+        torch.default_generator.manual_seed(int(torch.randint(2**62, (), device="cpu")))
