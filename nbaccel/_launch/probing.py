@@ -24,20 +24,31 @@ _WAITS = re.compile(r"\b(wait|wait_all|synchronize)\(")
 _READS_DEVICE = re.compile(r"\b(item|cpu|tolist|numpy|float|int|print)\(")
 
 
-def snapshot(thread: threading.Thread) -> Snapshot:
+def snapshot(thread: threading.Thread, interrupted: bool) -> Snapshot:
     stack = sources.stack(sys._current_frames().get(thread.ident or 0))
     started, finished = collective_counts()
     on_device = _device_operations()
+    waits = bool(stack) and _waits(stack[-1], started > finished, bool(on_device))
     usage = resource.getrusage(resource.RUSAGE_SELF)
     return Snapshot(
         stack,
         sources.collect(frame.filename for frame in stack),
-        bool(stack) and _waits(stack[-1], started > finished, bool(on_device)),
+        waits and (bool(on_device) or not _wants_processor(thread)),
         (started, finished, regrouping.calls_made(), usage.ru_majflt, usage.ru_inblock),
         time.monotonic(),
         time.process_time() - _cpu_time_of_others(thread),
         on_device,
+        interrupted,
     )
+
+
+def _wants_processor(thread: threading.Thread) -> bool:
+    """On a crowded machine a thread that computes may get too little time to look busy."""
+    try:
+        with open(f"/proc/self/task/{thread.native_id}/stat") as file:
+            return file.read().rpartition(")")[2].split()[0] in "RD"
+    except (OSError, IndexError):
+        return False
 
 
 def _waits(frame: Frame, pending: bool, on_device: bool) -> bool:

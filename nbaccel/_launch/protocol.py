@@ -1,6 +1,6 @@
 """The messages between the kernel and a rank. Events to show travel the same way."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -19,6 +19,13 @@ class Task(Protocol):
     def run(self, rank: Any, /) -> Any: ...
 
 
+class Seating(Protocol):
+    """Gives a new process its ranks: one, or on older TPUs one for each thread."""
+
+    def take(self, serve: Callable[[int, Topology, torch.device], None], /) -> None:
+        """Call `serve(seat, topology, device)` for each rank, and return when all calls have."""
+
+
 # From the kernel.
 
 
@@ -26,8 +33,7 @@ class Task(Protocol):
 class Setup:
     """Who a new process is. Always the first message."""
 
-    topology: Topology
-    device: torch.device
+    seating: Seating
     address: Address
     threads: int
     ambient: Ambient
@@ -51,15 +57,25 @@ class Probe:
 
 
 @dataclass(frozen=True)
+class Interrupt:
+    """Raise `KeyboardInterrupt` in the latest task, once."""
+
+
+@dataclass(frozen=True)
 class Release:
     """Break the process groups' connections, so that a call blocked in one fails."""
 
 
 @dataclass(frozen=True)
 class Reply:
-    """Answers an `Ask`, with `None` if nobody can type, or says that a display has been drawn."""
+    """Answers an `Ask`, with `None` if nobody can type."""
 
-    text: str | None = None
+    text: str | None
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """A display has taken its place after the text so far, so the rank may print again."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +89,10 @@ class Stop:
 @dataclass(frozen=True)
 class Done:
     value: Any
+    interrupted: bool = False
+    """Whether the user's code caught an interrupt, and went on to its end."""
+    exited: bool = False
+    """Whether it ended by `sys.exit(0)`."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +103,8 @@ class Failed:
     traceback: str
     stack: tuple[Frame, ...]
     cells: Mapping[str, Source]
-    exception: Parcel | None = None
+    exceptions: Parcel | None = None
+    """The exception and then its causes, each with its traceback in tblib's form."""
     interrupted: bool = False
     echo: bool = False
     """Whether it only says that another rank went away."""
@@ -118,6 +139,8 @@ class Snapshot:
     cpu_time: float = 0.0
     """Spent by the rank's own thread and the back end's."""
     on_device: tuple[Operation, ...] = ()
+    interrupted: bool = False
+    """Whether the task has been interrupted, and is in its `finally` or `except` blocks."""
 
 
 @dataclass(frozen=True)

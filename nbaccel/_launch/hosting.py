@@ -1,0 +1,79 @@
+"""Makes a worker process a good home for the user's modules and child processes."""
+
+import os
+import sys
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib.machinery import SourceFileLoader
+from importlib.util import cache_from_source
+from multiprocessing.context import get_spawning_popen
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, TextIO
+
+import cloudpickle
+
+from nbaccel._launch import inventory
+from nbaccel._launch.ledger import is_definition
+from nbaccel._runtime import sources
+
+
+def prefer_own_modules(files: Mapping[str, str]) -> None:
+    """Forget each preloaded module whose name, in the kernel, means a file of the user's."""
+    for name, file in list(inventory.files_of(list(files))):
+        if file != files[name]:
+            for loaded in [each for each in sys.modules if f"{each}.".startswith(f"{name}.")]:
+                del sys.modules[loaded]
+
+
+def see_every_edit() -> None:
+    """Python trusts cached bytecode if an edit kept the file's size and its time in seconds."""
+    plain = SourceFileLoader.path_stats
+
+    def path_stats(loader: SourceFileLoader, path: str) -> Any:
+        if not sources.is_library(path):
+            with suppress(OSError, NotImplementedError):
+                cached = cache_from_source(path)
+                if os.stat(cached).st_mtime_ns <= os.stat(path).st_mtime_ns:
+                    os.unlink(cached)
+        return plain(loader, path)
+
+    SourceFileLoader.path_stats = path_stats  # type: ignore[method-assign,assignment]
+
+
+def send_definitions_to_spawned_children() -> None:
+    """A spawned DataLoader worker has no `__main__` in which to look a cell's class up."""
+
+    def by_value(_pickler: ForkingPickler, value: Any) -> Any:
+        if is_definition(value) and get_spawning_popen() and _has_no_file(value):
+            return _define, (cloudpickle.dumps(value),)
+        return NotImplemented
+
+    ForkingPickler.reducer_override = by_value  # type: ignore[method-assign,assignment]
+
+
+def _has_no_file(definition: Any) -> bool:
+    return bool(definition.__module__ == "__main__" or "<" in definition.__qualname__)
+
+
+def _define(data: bytes) -> Any:
+    definition = cloudpickle.loads(data)
+    # So that its instances can be pickled back, in a batch.
+    vars(sys.modules["__main__"]).setdefault(definition.__qualname__, definition)
+    return definition
+
+
+class StreamByThread:
+    """`sys.stdout` or `sys.stderr` of a process whose ranks are threads."""
+
+    def __init__(self, default: TextIO) -> None:
+        self._default, self._own = default, threading.local()
+
+    def use(self, descriptor: int) -> None:
+        self._own.stream = open(  # noqa: SIM115
+            descriptor, "w", buffering=1, encoding="utf-8", errors="backslashreplace"
+        )
+        self._own.stream.reconfigure(write_through=True)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(getattr(self._own, "stream", self._default), name)

@@ -1,0 +1,141 @@
+"""One rank: runs the kernel's tasks on its own thread, while a side thread stays reachable."""
+
+import os
+import queue
+import signal
+import threading
+from contextlib import suppress
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from nbaccel._display import rankside
+from nbaccel._launch import ambient, failures, probing, regrouping, unpacking
+from nbaccel._launch.channel import Channel
+from nbaccel._launch.interrupts import Interrupts
+from nbaccel._launch.ledger import Ledger, is_definition
+from nbaccel._launch.protocol import (
+    Ask,
+    Done,
+    Drawn,
+    Failed,
+    Interrupt,
+    Probe,
+    Release,
+    Reply,
+    Run,
+    Stop,
+    Task,
+)
+from nbaccel._runtime import events
+from nbaccel._runtime.topology import Topology
+
+
+class Rank:
+    """What a task is given to work with."""
+
+    def __init__(
+        self,
+        channel: Channel,
+        topology: Topology,
+        device: torch.device,
+        module: ModuleType,
+        like: ambient.Ambient,
+    ) -> None:
+        self.topology, self.device, self.module = topology, device, module
+        self.namespace: dict[str, Any] = vars(module)
+        self.ledger = Ledger()
+        self.kept: dict[type, Any] = {}
+        """What tasks keep between them, by its class."""
+        self.released = False
+        """Whether its process groups have been broken."""
+        self._channel, self._ambient = channel, like
+        self._thread = threading.current_thread()
+        self._interrupts = Interrupts()
+        self._tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
+        self._replies: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        self._drawn = threading.Event()
+
+    def serve(self) -> None:
+        """Run tasks until told to stop."""
+        threading.Thread(target=self._listen, name="nbaccel control", daemon=True).start()
+        while (task := self._tasks.get()) is not None:
+            outcome, task = self._perform(task), None
+            with suppress(Exception):  # a bar's last state is not worth the result
+                rankside.flush()
+            self._channel.send(outcome)
+            del outcome
+
+    def _perform(self, task: Task) -> Done | Failed:
+        try:
+            try:
+                self._interrupts.open()
+                value = task.run(self)
+            finally:
+                self._interrupts.close()
+        except BaseException as error:
+            self._interrupts.close()
+            if isinstance(error, SystemExit) and not error.code:
+                return Done(None, self._interrupts.delivered, exited=True)
+            return failures.report(error, self.ledger)
+        return Done(value, self._interrupts.delivered)
+
+    def _listen(self) -> None:
+        try:
+            while True:
+                self._handle(self._channel.receive())
+        finally:
+            os.killpg(0, signal.SIGKILL)  # the kernel has gone, and Linux may not be here to do it
+
+    def _handle(self, message: object) -> None:
+        match message:
+            case Run(task):
+                self._interrupts.reset()
+                self._tasks.put(task)
+            case Stop():
+                self._tasks.put(None)
+            case Probe():
+                self._channel.send(probing.snapshot(self._thread, self._interrupts.delivered))
+            case Interrupt():
+                self._interrupts.request()
+            case Release():
+                self.released = True
+                regrouping.release()
+            case Reply(text):
+                self._replies.put(text)
+            case Drawn():
+                self._drawn.set()
+
+    def emit(self, event: events.Event) -> None:
+        waits = isinstance(event, events.Display | events.ClearOutput)
+        waits = waits and threading.current_thread() is self._thread
+        if waits:
+            self._drawn.clear()
+        self._channel.send(event)
+        if waits:
+            # Text goes by another line, and what is printed next would overtake this.
+            self._drawn.wait()
+
+    def ask(self, prompt: str, password: bool = False) -> str:
+        """`input`, through the notebook's own box."""
+        while not self._replies.empty():  # the answer to a question that was interrupted
+            self._replies.get()
+        self._channel.send(Ask(prompt, password))
+        if (text := self._replies.get()) is None:
+            raise EOFError("input() was called in a rank, but nobody can type here")
+        return text
+
+    def follow(self, now: ambient.Ambient) -> None:
+        """Take over what has changed in the kernel's process since the last task."""
+        before, self._ambient = self._ambient, now
+        ambient.apply(now, before)
+
+    def unpack(self, parcel: unpacking.Parcel) -> tuple[list[Any], list[Any]]:
+        """The parcel's values, and the objects that the kernel entered in the ledger."""
+        values, entered = unpacking.in_rank(parcel, self.ledger, self.namespace, self.device)
+        for value in entered:
+            # Plain `pickle`, as in `torch.save(model)`, finds a class by its name in `__main__`.
+            if is_definition(value) and value.__module__ == "__main__":
+                self.namespace.setdefault(value.__qualname__, value)
+        return values, entered

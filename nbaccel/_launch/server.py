@@ -1,0 +1,202 @@
+"""The fork server: imports what the kernel has imported, computes nothing, and forks workers."""
+
+import gc
+import importlib
+import os
+import pickle
+import select
+import signal
+import sys
+import threading
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NoReturn
+
+from nbaccel._launch import descriptors, inventory
+from nbaccel._launch.channel import Channel
+from nbaccel._launch.descriptors import Descriptor
+from nbaccel._launch.freshness import Freshness
+from nbaccel._launch.wiring import Wiring
+from nbaccel._runtime import sources
+
+# A library that reads one of these as it loads must load in the ranks.
+_RANK_VARIABLES = frozenset(
+    {"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
+)
+# What every rank would otherwise import: an optimizer needs `_dynamo`, and its step the profiler.
+_ALWAYS = ("torch._dynamo", "torch.profiler._cupti_monitor", "nbaccel.accelerator")
+
+
+@dataclass(frozen=True, repr=False)
+class Wishes:
+    """How the kernel stands, and the modules that it has imported since it last said so."""
+
+    environment: Mapping[str, str]
+    path: list[str]
+    modules: list[str]
+
+
+@dataclass(frozen=True)
+class Preload:
+    """Not answered. A server that is stale closes its channel."""
+
+    wishes: Descriptor
+    """A file of pickled `Wishes`: the kernel must not wait on a full socket while we import."""
+
+
+@dataclass(frozen=True)
+class Fork:
+    wiring: Wiring[Descriptor]
+    status: Descriptor
+    """A channel for the worker's process id, and later its exit code."""
+
+
+def main(channel: int, lifeline: int, with_shell: bool) -> NoReturn:
+    _Server(Channel(Descriptor(channel)), lifeline, with_shell).serve()
+
+
+class _Server:
+    def __init__(self, channel: Channel, lifeline: int, with_shell: bool) -> None:
+        self._channel, self._lifeline = channel, lifeline
+        self._children: dict[int, Channel] = {}
+        self._unsafe: set[str] = set()
+        self._freshness = Freshness()
+        gc.disable()
+        with self._freshness.watch():
+            import torch
+
+            from nbaccel._launch import worker
+
+            torch.set_num_threads(1)  # so that no import can start OpenMP's pool
+            worker.prepare(with_shell)
+            _import_all(_ALWAYS)
+        self._work = worker.work
+        gc.freeze()  # or a worker's collections would copy every page
+
+    def serve(self) -> NoReturn:
+        wake, alarm = descriptors.pipe()
+        os.set_blocking(alarm.fileno(), False)
+        self._wake, self._alarm = wake, alarm
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        with suppress(EOFError, OSError):
+            while True:
+                signal.set_wakeup_fd(self._alarm.fileno(), warn_on_full_buffer=False)
+                self._report_exits(os.WNOHANG)
+                ready, _, _ = select.select([self._channel, self._wake], [], [])
+                if self._wake in ready:
+                    os.read(self._wake.fileno(), 4096)
+                if self._channel in ready:
+                    self._handle(self._channel.receive())
+        self._retire()
+
+    def _handle(self, request: Preload | Fork) -> None:
+        if isinstance(request, Fork):
+            self._fork(request)
+            return
+        number = request.wishes.fileno()
+        wishes: Wishes = pickle.loads(os.pread(number, os.fstat(number).st_size, 0))
+        if not self._freshness.holds_for(wishes.environment):
+            self._retire()
+        if any(name not in sys.modules for name in wishes.modules):
+            os.environ.clear()
+            os.environ.update(wishes.environment)
+            sys.path[:] = wishes.path
+            while not self._preload(wishes.modules):
+                pass
+            gc.freeze()
+
+    def _preload(self, modules: list[str]) -> bool:
+        """Import `modules`. If one spoils this process, a copy made beforehand takes its place."""
+        packages: dict[str, list[str]] = {}
+        for name in modules:
+            if name not in sys.modules and name.partition(".")[0] not in self._unsafe:
+                packages.setdefault(name.partition(".")[0], []).append(name)
+        if not packages:
+            return True
+        progress = descriptors.anonymous_file().detach()
+        (reading, writing), channel = os.pipe(), os.dup(self._channel.fileno())
+        signal.set_wakeup_fd(-1)
+        if (understudy := os.fork()) == 0:
+            os.close(writing)
+            os.read(reading, 1)  # returns only if the original gives up or crashes
+            self._unsafe.add(os.pread(progress, 256, 0).decode().strip())
+            self._channel, self._children = Channel(Descriptor(channel)), {}
+            self._wake, self._alarm = descriptors.pipe()
+            os.set_blocking(self._alarm.fileno(), False)
+            os.close(reading)
+            os.close(progress)
+            return False
+        os.close(reading)
+        os.close(channel)
+        for package, names in packages.items():
+            os.pwrite(progress, package.encode().ljust(256), 0)
+            if not self._import_safely(names):
+                os.close(writing)
+                self._retire()
+        os.kill(understudy, signal.SIGKILL)
+        os.waitpid(understudy, 0)
+        os.close(writing)
+        os.close(progress)
+        return True
+
+    def _import_safely(self, names: list[str]) -> bool:
+        before = set(sys.modules)
+        with self._freshness.watch() as variables:
+            _import_all(names)
+        new = inventory.files_of([name for name in list(sys.modules) if name not in before])
+        return (
+            threading.active_count() == 1
+            and not _device_is_initialised()
+            and not variables & _RANK_VARIABLES
+            and all(sources.is_library(file) for _, file in new)
+        )
+
+    def _fork(self, request: Fork) -> None:
+        wiring = request.wiring.map(Descriptor.detach)
+        signal.set_wakeup_fd(-1)
+        if (pid := os.fork()) == 0:
+            try:
+                os.close(self._lifeline)
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                os.setsid()
+                descriptors.die_with(wiring.lifeline)
+                gc.enable()
+                self._work(wiring)
+            finally:
+                os._exit(1)
+        for number in wiring.all():
+            os.close(number)
+        self._children[pid] = Channel(request.status)
+        with suppress(OSError):
+            self._children[pid].send(pid)
+
+    def _report_exits(self, options: int) -> None:
+        while self._children:
+            pid, status = os.waitpid(-1, options)
+            if not pid:
+                return
+            if child := self._children.pop(pid, None):
+                with suppress(OSError):
+                    child.send(os.waitstatus_to_exitcode(status))
+                child.close()
+
+    def _retire(self) -> NoReturn:
+        """Take no more requests, but stay to say how the running workers end."""
+        try:
+            self._channel.close()
+            self._report_exits(0)
+        finally:
+            os._exit(0)
+
+
+def _import_all(names: Iterable[str]) -> None:
+    for name in names:
+        # A rank that needs the module will meet the error again, and report it.
+        with suppress(BaseException):
+            importlib.import_module(name)
+
+
+def _device_is_initialised() -> bool:
+    torch = sys.modules["torch"]
+    return torch.cuda.is_initialized() or torch.xpu.is_initialized() or "_XLAC" in sys.modules

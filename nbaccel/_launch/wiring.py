@@ -1,0 +1,71 @@
+"""The descriptors that a new process is given, and the command that starts a fresh interpreter."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+_HOME = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+_BOOTSTRAP = """\
+import signal, sys
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+sys.path[:] = {path!r}
+for stream in sys.stdout, sys.stderr:
+    stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+from nbaccel._launch.descriptors import die_with
+die_with({lifeline})
+from nbaccel._launch.{module} import main
+main(*{arguments!r})
+"""
+
+
+@dataclass(frozen=True)
+class Wiring(Generic[T]):
+    """A worker's ends of its lines to the kernel."""
+
+    lifeline: T
+    crash_log: T
+    seats: tuple[tuple[T, ...], ...]
+    """For each rank of the process: its control socket, its stdout and its stderr."""
+
+    def all(self) -> list[T]:
+        return [self.lifeline, self.crash_log, *(end for seat in self.seats for end in seat)]
+
+    def map(self, function: Callable[[T], U]) -> "Wiring[U]":
+        seats = tuple(tuple(map(function, seat)) for seat in self.seats)
+        return Wiring(function(self.lifeline), function(self.crash_log), seats)
+
+
+def search_path() -> list[str]:
+    """Where this process finds modules, in a form that holds in any working directory."""
+    path = [entry for entry in sys.path if isinstance(entry, str) and os.path.isabs(entry)]
+    return path if _HOME in path else [*path, _HOME]
+
+
+def start_python(
+    module: str,
+    arguments: tuple[object, ...],
+    lifeline: int,
+    descriptors: Sequence[int],
+    environment: Mapping[str, str],
+    output: int = subprocess.DEVNULL,
+) -> "subprocess.Popen[bytes]":
+    """Run `module.main(*arguments)` in a new interpreter, out of reach of the kernel's signals."""
+    code = _BOOTSTRAP.format(
+        path=search_path(), lifeline=lifeline, module=module, arguments=arguments
+    )
+    # `-u` unbuffers C's streams too, so a crash loses no output.
+    return subprocess.Popen(
+        [sys.executable, "-u", "-c", code],
+        stdin=subprocess.DEVNULL,
+        stdout=output,
+        stderr=output,
+        pass_fds=[lifeline, *descriptors],
+        env=environment,
+        start_new_session=True,
+    )
