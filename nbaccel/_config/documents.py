@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from nbaccel._config.values import Invalid, shown
+from nbaccel._config.values import Invalid, is_blank, shown
 
 MAX_BYTES = 64 * 1024
 MAX_DEPTH = 10
@@ -33,7 +33,7 @@ def parse(data: bytes) -> dict[Any, Any]:
     except ValueError:
         document = _yaml(text)
     _check_size(document)
-    if document in (None, ""):
+    if is_blank(document):
         return {}
     if not isinstance(document, dict):
         raise Invalid(f"expected lines of `key: value`, but found {shown(document)}.")
@@ -64,7 +64,7 @@ class _Loader(yaml.BaseLoader):
     """Builds only text, lists and mappings, whatever tags the file has."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        pairs = self.construct_pairs(node, deep=True)  # type: ignore[no-untyped-call]
+        pairs = self.construct_pairs(node, deep=True)
         if not all(isinstance(key, str) for key, _ in pairs):
             raise Invalid(f"line {node.start_mark.line + 1}: a key is not a plain name.")
         own = _mapping(pairs)

@@ -40,11 +40,11 @@ def explain(**arguments: Any) -> Explained:
     """`resolve`, with where each value came from."""
     given, variables = ("argument", schema.clean(arguments)), _environment()
     machines = _first("num_machines", [given, ("", _notebook), *variables], 1)
-    stored = _spread(files.load(), machines)
+    saved = _spread(files.load(), machines)
     if machines == 1:
-        stored = {name: value for name, value in stored.items() if name not in _PLACE_IN_JOB}
+        saved = {name: value for name, value in saved.items() if name not in _PLACE_IN_JOB}
     widget = ("widget", _spread(_notebook, machines))
-    return _merge([given, widget, *variables, (str(files.location()), stored)])
+    return _merge([given, widget, *variables, (str(files.location()), saved)])
 
 
 def for_command(
@@ -54,15 +54,22 @@ def for_command(
 ) -> Explained:
     """The settings of `nbaccel launch`. `scheduled` is what SLURM says of this job."""
     layers = [("flag", schema.clean(flags)), *_environment()]
-    stored = files.load(config_file)
+    saved = files.load(config_file)
+    if scheduled and _first("num_machines", layers, None) not in (None, scheduled["num_machines"]):
+        scheduled = None  # the user has laid out a job of another shape
     if scheduled:
         # Every node reads the same file, so it cannot know the nodes better than SLURM does.
         # It may know which port the firewall leaves open.
         place = {name: value for name, value in scheduled.items() if name != "main_process_port"}
         layers.append(("SLURM", place))
-        stored = _spread(stored, _first("num_machines", layers, 1))
-    layers += [(str(files.location(config_file)), stored), ("SLURM", dict(scheduled or {}))]
+        saved = _spread(saved, _first("num_machines", layers, 1))
+    layers += [(str(files.location(config_file)), saved), ("SLURM", dict(scheduled or {}))]
     return _merge(layers)
+
+
+def stored(config_file: files.PathLike | None = None) -> Settings:
+    """The settings in the file alone."""
+    return _merge([(str(files.location(config_file)), files.load(config_file))]).settings
 
 
 def set_notebook_defaults(**settings: Any) -> None:

@@ -90,6 +90,20 @@ def task_counts(layout: str) -> list[int]:
     return [int(count) for count, _, repeats in runs for _ in range(int(repeats or 1))]
 
 
+def node_name(number: int | None = None) -> str | None:
+    """SLURM's name for a node of this step; by default, for this one."""
+    task = step()
+    if task is None:
+        return None
+    return dict(enumerate(task.nodes)).get(task.node if number is None else number)
+
+
+def idle_nodes() -> bool:
+    """Whether this is the batch script of a job of several nodes, which runs on the first only."""
+    nodes = _variable("SLURM_JOB_NUM_NODES", "SLURM_NNODES")
+    return nodes.isdigit() and int(nodes) > 1 and step() is None and not _is_interactive()
+
+
 def binds_gpus() -> bool:
     """Whether SLURM hides the other tasks' GPUs, so that every task's own is number 0."""
     if "TORCHELASTIC_RUN_ID" in os.environ or (task := step()) is None or task.local_tasks == 1:

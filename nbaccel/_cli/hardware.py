@@ -1,0 +1,59 @@
+"""Works out how many ranks this machine runs, and the environment that gives them its devices."""
+
+import os
+from dataclasses import dataclass, replace
+
+import psutil
+
+from nbaccel._config import resolve
+from nbaccel._config.settings import Settings
+from nbaccel._runtime import devices
+from nbaccel.errors import ConfigError
+
+_MASKS = {"cuda": "CUDA_VISIBLE_DEVICES", "xpu": "ZE_AFFINITY_MASK"}
+
+
+@dataclass(frozen=True)
+class Share:
+    """This machine's part of a job."""
+
+    settings: Settings
+    ranks: int
+    environment: dict[str, str]
+
+
+def require_gpus() -> None:
+    if not devices.detect().indices:
+        raise ConfigError(
+            "--multi_gpu was given, but torch sees no GPU here. "
+            "For several ranks on the CPU, use --cpu --num_processes N."
+        )
+
+
+def share(settings: Settings) -> Share:
+    found = devices.usable(settings)
+    ranks = settings.processes_per_machine or len(found.indices) or 1
+    found.require(ranks)
+    environment = resolve.for_other_libraries(settings, found.type, ranks)
+    if settings.gpu_ids and found.type in _MASKS:
+        # Hidden this way, the other GPUs are also hidden from code that uses `cuda:LOCAL_RANK`.
+        environment.update(mask(found.type, settings.gpu_ids))
+        settings = replace(settings, gpu_ids=None)
+    if ranks > 1 and "OMP_NUM_THREADS" not in os.environ:
+        environment["OMP_NUM_THREADS"] = str(max(1, _cores() // ranks))
+    return Share(settings, ranks, environment)
+
+
+def mask(device_type: str, chosen: tuple[int, ...]) -> dict[str, str]:
+    """The variable that shows only `chosen`, which are numbered among those visible now."""
+    # ROCm obeys CUDA's variable, unless its own is set.
+    hip = device_type == "cuda" and os.environ.get("HIP_VISIBLE_DEVICES")
+    variable = "HIP_VISIBLE_DEVICES" if hip else _MASKS[device_type]
+    visible = os.environ.get(variable)
+    names = (visible.split(",")[index].strip() if visible else str(index) for index in chosen)
+    return {variable: ",".join(names)}
+
+
+def _cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(allowed or 1, psutil.cpu_count(logical=False) or allowed or 1)

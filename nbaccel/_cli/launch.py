@@ -1,0 +1,114 @@
+"""`nbaccel launch`: checks what is asked for, then runs a script, a module or a notebook."""
+
+import functools
+import os
+import shutil
+import sys
+import warnings
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+from nbaccel._cli import flags
+from nbaccel._config.resolve import Explained
+from nbaccel._config.settings import Settings
+from nbaccel._runtime import slurm
+from nbaccel.errors import ConfigError
+
+DEFAULT_PORT = 29500
+
+
+@flags.takes(
+    *flags.HARDWARE, *flags.TRAINING, *flags.MACHINES, *flags.SECTIONS, *flags.WITHOUT_EFFECT
+)
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("--num-cpu-threads-per-process", type=click.IntRange(1), metavar="N")
+@click.option("-m", "--module", is_flag=True, help="TARGET is a module, as for `python -m`.")
+@click.option("--no-python", is_flag=True, help="TARGET is a program of any kind.")
+@click.argument("target")
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def launch(
+    target: str,
+    arguments: tuple[str, ...],
+    module: bool,
+    no_python: bool,
+    num_cpu_threads_per_process: int | None,
+    **given: Any,
+) -> None:
+    """Run a script, a module or a notebook on every rank.
+
+    Everything after TARGET is the script's own. Flags may be spelt with hyphens or underscores.
+    """
+    kind = _kind(target, module, no_python)
+    explained = flags.explain(given)
+    _check_allocation(explained)
+    settings = _complete(explained.settings)
+    if num_cpu_threads_per_process:
+        os.environ["OMP_NUM_THREADS"] = str(num_cpu_threads_per_process)
+
+    # These import torch, which a mistake in the flags should not have to wait for.
+    from nbaccel._cli import hardware, job, script
+
+    if given["multi_gpu"]:
+        hardware.require_gpus()
+    start: job.Start
+    if kind == "notebook":
+        from nbaccel._cli import notebook
+
+        start = functools.partial(notebook.Run, notebook.load(Path(target), arguments), settings)
+    else:
+        command = script.Command(kind, target, arguments)
+        start = functools.partial(script.Run, command, hardware.share(settings))
+    sys.exit(job.run(start, settings))
+
+
+def _kind(target: str, module: bool, no_python: bool) -> str:
+    if module and no_python:
+        raise ConfigError("--module and --no_python cannot be used together.")
+    if module:
+        if target.endswith((".py", ".ipynb")) and os.path.isfile(target):
+            raise ConfigError(f"{target} is a file, not a module's name. Leave out -m.")
+        return "module"
+    if no_python:
+        if not shutil.which(target):
+            raise ConfigError(f"{target}: no such program, or it is not executable.")
+        return "program"
+    if not os.path.isfile(target):
+        raise ConfigError(f"{target}: no such file. For a module, use -m.")
+    return "notebook" if target.lower().endswith(".ipynb") else "script"
+
+
+def _check_allocation(explained: Explained) -> None:
+    step = slurm.step()
+    if step is None:
+        if slurm.idle_nodes() and "num_machines" not in explained.origins:
+            warnings.warn(
+                "This SLURM job has several nodes, but only this one is used. "
+                "To use them all, put `srun` before `nbaccel launch`.",
+                stacklevel=1,
+            )
+        return
+    # With `--num_machines 1`, the tasks are meant as runs of their own.
+    apart = explained.settings.num_machines == 1 and explained.origins["num_machines"] != "SLURM"
+    placed = explained.origins.get("machine_rank") == "SLURM"
+    if step.tasks > len(step.nodes) and placed and not apart:
+        raise ConfigError(
+            f"srun started {step.tasks} tasks on {len(step.nodes)} node(s), and each would start "
+            "ranks for a whole node. Give srun --ntasks-per-node=1, or, for one task per GPU, "
+            "run `srun python train.py`."
+        )
+
+
+def _complete(settings: Settings) -> Settings:
+    """`settings`, with all that the machines need to find each other."""
+    if settings.num_machines == 1:
+        return replace(settings, main_process_ip=None)
+    if not settings.main_process_ip:
+        raise ConfigError(
+            f"{settings.num_machines} machines need --main_process_ip, the address of machine 0."
+        )
+    if settings.main_process_port == 0:
+        raise ConfigError("main_process_port 0 picks any port, which other machines cannot find.")
+    return replace(settings, main_process_port=settings.main_process_port or DEFAULT_PORT)

@@ -1,0 +1,131 @@
+"""The first code in each rank of a script: it runs the user's, and notes when and how it failed.
+
+The launcher runs this file by its path. It imports no third-party module, so the script starts
+as it would under plain `python`.
+"""
+
+import builtins
+import ctypes
+import io
+import json
+import os
+import re
+import runpy
+import signal
+import sys
+import time
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType, TracebackType
+from typing import Any, NamedTuple
+
+_ORDERS = "orders.json"
+_PR_SET_PDEATHSIG = 1
+_BROKEN_CONNECTION = re.compile(
+    r"Connection (closed|reset) by peer|gloo.*(Broken pipe|Connection refused|Read error)"
+    r"|remote process exited|DistNetworkError",
+    re.DOTALL,
+)
+
+
+class Note(NamedTuple):
+    """How a rank failed, in its own words."""
+
+    time: float
+    summary: str
+    status: int
+    echo: bool
+
+
+def write_orders(folder: Path, **orders: Any) -> None:
+    (folder / _ORDERS).write_text(json.dumps({**orders, "launcher": os.getpid()}))
+
+
+def read_note(folder: Path, rank: int) -> Note | None:
+    try:
+        return Note(*json.loads((folder / f"{rank}.json").read_text()))
+    except (OSError, ValueError):
+        return None
+
+
+def _main(folder: Path) -> None:
+    orders = json.loads((folder / _ORDERS).read_text())
+    _die_with(orders["launcher"])
+    os.environ.update(orders["environment"])
+    note, me = folder / f"{os.environ['RANK']}.json", os.getpid()
+    try:
+        _run(orders["kind"], orders["target"], orders["arguments"])
+    except BaseException as error:
+        found = _describe(error)
+        if found.status and os.getpid() == me:
+            note.write_text(json.dumps(found))
+        if isinstance(error, SystemExit):
+            raise
+        frames = _users_part(error.__traceback__)
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        sys.exit(found.status)
+
+
+def _die_with(launcher: int) -> None:
+    """A launcher that is killed outright must not leave ranks behind, holding the GPUs."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+        if os.getppid() != launcher:
+            sys.exit(1)
+
+
+def _run(kind: str, target: str, arguments: list[str]) -> None:
+    sys.argv = [target, *arguments]
+    if kind == "program":
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and that is inherited
+        os.execvp(target, sys.argv)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            # Whole lines, at once: the ranks share these, and a log file should be up to date.
+            stream.reconfigure(line_buffering=True, write_through=False)
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path[0] = os.getcwd() if kind == "module" else os.path.dirname(os.path.realpath(target))
+    if os.environ.get("NBACCEL_DEBUG"):
+        from nbaccel._runtime import debug
+
+        debug.enable()
+    if kind == "module":
+        runpy.run_module(target, run_name="__main__", alter_sys=True)
+        return
+    # runpy would take `__main__` away again before the script's threads and exit handlers run.
+    path = os.path.abspath(target)
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    loader = SourceFileLoader("__main__", path)
+    vars(main).update(__file__=path, __loader__=loader, __builtins__=builtins, __cached__=None)
+    exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
+
+
+def _describe(error: BaseException) -> Note:
+    now = time.time()
+    if isinstance(error, SystemExit):
+        if error.code is None or isinstance(error.code, int):
+            status = (error.code or 0) % 256
+            return Note(now, f"it exited with status {status}.", status, False)
+        return Note(now, _first_line(f"it exited with: {error.code}"), 1, False)
+    text = f"{type(error).__name__}: {error}".removesuffix(": ")
+    earlier = error.__cause__ or error.__context__
+    echo = any(
+        isinstance(each, RuntimeError) and _BROKEN_CONNECTION.search(repr(each))
+        for each in (error, earlier)
+    )
+    status = 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
+    return Note(now, _first_line(text), status, echo)
+
+
+def _first_line(text: str) -> str:
+    return text.strip().partition("\n")[0][:300]
+
+
+def _users_part(frames: TracebackType | None) -> TracebackType | None:
+    while frames and frames.tb_frame.f_globals.get("__file__") in (__file__, runpy.__file__):
+        frames = frames.tb_next
+    return frames
+
+
+if __name__ == "__main__":
+    _main(Path(sys.argv[1]))

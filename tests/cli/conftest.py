@@ -1,0 +1,1 @@
+from tests.cli.support import own_settings, shell  # noqa: F401
