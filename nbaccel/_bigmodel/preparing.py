@@ -5,10 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from nbaccel._bigmodel.installing import home_of
 from nbaccel.errors import ConfigError
-
-STREAMED = "_nbaccel_streamed"
-"""Marks the class of a weight that is fetched for each use, and so cannot be updated."""
 
 
 def keeps_its_placement(model: nn.Module, world_size: int) -> bool:
@@ -27,7 +25,7 @@ def keeps_its_placement(model: nn.Module, world_size: int) -> bool:
     elif world_size > 1:
         _require_own_device(places[0])
     for name, parameter in model.named_parameters():
-        if parameter.requires_grad and (parameter.is_meta or hasattr(parameter, STREAMED)):
+        if parameter.requires_grad and (parameter.is_meta or home_of(parameter)):
             raise ConfigError(
                 f"{name} is offloaded, so an optimizer cannot update it. Freeze the offloaded "
                 "weights (LoRA trains on top of them), give the model enough memory to be "

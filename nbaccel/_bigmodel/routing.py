@@ -1,0 +1,87 @@
+"""Carries activations to the device of each module, and a model's output back to its caller."""
+
+import threading
+from collections.abc import Iterator, Mapping
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+
+from nbaccel._bigmodel import hooking
+from nbaccel._bigmodel.layout import CPU, Target
+from nbaccel._bigmodel.weights import Weight, declared
+from nbaccel._runtime import nested
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def route(
+    model: nn.Module,
+    targets: Mapping[Weight, Target],
+    skip_keys: str | list[str] | None,
+    force: bool,
+) -> None:
+    """Put on `model` the hooks that `targets` call for, which on one device may be none."""
+    hooking.clear(model, "routing")
+    if skip_keys is None:
+        skip_keys = sorted(declared(model, "_skip_keys_device_placement"))
+    is_spread = len({target.device for target in targets.values()}) > 1
+    if is_spread or force or any(t.offload and t.device != CPU for t in targets.values()):
+        trip = _RoundTrip(skip_keys)
+        before = model.register_forward_pre_hook(trip.depart, with_kwargs=True)
+        hooking.keep(model, "routing", before)
+        hooking.keep(model, "routing", model.register_forward_hook(trip.come_back))
+    if is_spread:
+        for module in set(_stops(model, parent_is_spread=True)) - {model}:
+            before = module.register_forward_pre_hook(_Carry(skip_keys), with_kwargs=True)
+            hooking.keep(module, "routing", before)
+
+
+def _stops(module: nn.Module, parent_is_spread: bool) -> Iterator[nn.Module]:
+    """The largest modules that lie on one device, and all that have weights of their own."""
+    devices = {tensor.device for tensor in chain(module.parameters(), module.buffers())}
+    has_own = any(True for _ in chain(module.parameters(False), module.buffers(False)))
+    if has_own or (parent_is_spread and len(devices) == 1):
+        yield module
+    is_never_called = isinstance(module, nn.ModuleList | nn.ModuleDict)
+    for child in module.children():
+        yield from _stops(child, len(devices) > 1 or (parent_is_spread and is_never_called))
+
+
+class _Carry:
+    """Asks for the device at each call, so it stays right if the model is moved."""
+
+    def __init__(self, skip_keys: str | list[str]) -> None:
+        self._skip_keys = skip_keys
+
+    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> Arguments:
+        own = chain(module.parameters(False), module.buffers(False))
+        first = next(chain(own, module.parameters(), module.buffers()), None)
+        if first is None:
+            return args, kwargs
+        return self._send(args, first.device), self._send(kwargs, first.device)
+
+    def _send(self, value: Any, device: torch.device) -> Any:
+        def stays(item: Any) -> bool:
+            # A module that is passed as an argument has a `to` as well, and a place of its own.
+            return isinstance(item, nn.Module)
+
+        if any(map(stays, nested.leaves(value))):
+            return nested.apply(lambda x: x.to(device) if torch.is_tensor(x) else x, value)
+        return nested.send_to_device(value, device, skip_keys=self._skip_keys)
+
+
+class _RoundTrip(_Carry):
+    def __init__(self, skip_keys: str | list[str]) -> None:
+        super().__init__(skip_keys)
+        self._origins: dict[int, torch.device | None] = {}
+
+    def depart(self, module: nn.Module, args: Any, kwargs: Any) -> Arguments:
+        inputs = nested.tensors((args, kwargs))
+        self._origins[threading.get_ident()] = inputs[0].device if inputs else None
+        return self(module, args, kwargs)
+
+    def come_back(self, module: nn.Module, args: Any, output: Any) -> Any:
+        origin = self._origins.pop(threading.get_ident(), None)
+        return output if origin is None else self._send(output, origin)
