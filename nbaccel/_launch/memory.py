@@ -122,7 +122,10 @@ def _window(view: Any, block: int, origin: int) -> Window:
 
 def _memory_at(address: int, size: int) -> memoryview:
     view = ctypes.pythonapi.PyMemoryView_FromMemory
-    view.restype, view.argtypes = ctypes.py_object, (ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)
+    view.restype, view.argtypes = (
+        ctypes.py_object,
+        (ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int),
+    )
     memory: memoryview = view(address, size, 0x200)  # PyBUF_WRITE
     return memory
 

@@ -180,7 +180,6 @@ class ToRanks(Packer):
         super().__init__()
         self.namespace, self.ledger = namespace, ledger
         self.introduced: dict[int, Any] = {}
-        self.has_model = False
 
     def introduce(self, value: Any) -> None:
         """Enter `value` in the ledgers of both sides."""
@@ -209,7 +208,6 @@ class ToRanks(Packer):
         return used
 
     def unwrapped(self, value: Any) -> Any:
-        self.has_model = self.has_model or issubclass(type(value), torch.nn.Module)
         # What the user compiled is meant to run compiled.
         keep = not handoff.is_prepared(value) and type(value) is not DistributedDataParallel
         return value if keep else handoff.plain(value)

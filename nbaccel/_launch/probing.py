@@ -25,7 +25,7 @@ _READS_DEVICE = re.compile(r"\b(item|cpu|tolist|numpy|float|int|print)\(")
 
 
 def snapshot(thread: threading.Thread, interrupted: bool) -> Snapshot:
-    stack = sources.stack(sys._current_frames().get(thread.ident or 0))
+    stack = sources.stack(sys._current_frames().get(thread.ident or 0))[1:]  # less the bootstrap
     started, finished = collective_counts()
     on_device = _device_operations()
     waits = bool(stack) and _waits(stack[-1], started > finished, bool(on_device))
@@ -52,7 +52,7 @@ def _wants_processor(thread: threading.Thread) -> bool:
 
 
 def _waits(frame: Frame, pending: bool, on_device: bool) -> bool:
-    if frame.filename == _C10D or frame.function == "_fresh_store":
+    if frame.filename == _C10D:
         return True
     # DDP waits inside `backward`, which is told from computing only by a pending collective.
     in_library = frame.filename.startswith(_TORCH) or sources.is_ours(frame.filename)

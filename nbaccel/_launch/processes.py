@@ -6,7 +6,7 @@ import re
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -108,6 +108,7 @@ class Process:
         size = os.fstat(number).st_size
         text = os.pread(number, 1 << 18, max(0, size - (1 << 18))).decode(errors="replace")
         found = _FRAME.findall(_THREAD.split(text)[-1])  # the main thread comes last
+        del found[-1:]  # the bootstrap
         return tuple(Frame(file, int(line), function) for file, line, function in reversed(found))
 
     def forget_stack(self) -> None:
@@ -124,18 +125,14 @@ def _output_pipe() -> tuple[Descriptor, Descriptor]:
     return reading, writing
 
 
-def start(
-    environments: Sequence[Mapping[str, str]], ranks_each: int, meanwhile: Callable[[], None]
-) -> list[Process]:
-    """One process for each of `environments`. `meanwhile` is called during a long wait."""
+def start(environments: Sequence[Mapping[str, str]], ranks_each: int) -> list[Process]:
+    """One process for each of `environments`. A forked one learns its own from its `Setup`."""
     # A server may be stale or dead. If its successor fails too, spawning will show why.
     for _ in range(2 if forks.are_used() else 0):
         processes = [Process(ranks_each) for _ in environments]
         try:
             statuses = forks.request([process.wiring for process in processes])
             for process, status in zip(processes, statuses, strict=True):
-                while not status.ready(0.1):
-                    meanwhile()
                 process.adopt(status)
             return processes
         except BaseException as error:

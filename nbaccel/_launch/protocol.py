@@ -87,6 +87,11 @@ class Stop:
 
 
 @dataclass(frozen=True)
+class Ready:
+    """Its imports are over, and it has begun to take tasks."""
+
+
+@dataclass(frozen=True)
 class Done:
     value: Any
     interrupted: bool = False

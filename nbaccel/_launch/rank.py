@@ -22,6 +22,7 @@ from nbaccel._launch.protocol import (
     Failed,
     Interrupt,
     Probe,
+    Ready,
     Release,
     Reply,
     Run,
@@ -60,6 +61,7 @@ class Rank:
     def serve(self) -> None:
         """Run tasks until told to stop."""
         threading.Thread(target=self._listen, name="nbaccel control", daemon=True).start()
+        self._channel.send(Ready())
         while (task := self._tasks.get()) is not None:
             outcome, task = self._perform(task), None
             with suppress(Exception):  # a bar's last state is not worth the result

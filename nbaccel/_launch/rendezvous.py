@@ -30,18 +30,29 @@ class Meeting:
     """The global rank of this machine's local rank 0."""
     node_rank: int = 0
     loopback: bool = True
-    """Whether every rank is on this machine, so that nothing need listen on the network."""
+    """Whether every rank is on this host, so that nothing need listen on the network."""
     store: dist.Store | None = field(default=None, repr=False)
+    machines: int = 1
+
+    def begin(self) -> None:
+        """A launch or cell that all machines run starts here."""
 
     def trouble_elsewhere(self) -> str | None:
-        """What went wrong on another machine, if anything. Polled while ranks run."""
+        """What went wrong in it on another machine, if anything. Polled while ranks run."""
         return None
 
     def finish(self, trouble: str | None) -> None:
-        """Say how a launch or cell ended on this machine: with `trouble`, or well."""
+        """Say how it ended on this machine: with `trouble`, or well."""
+
+    def unfinished(self) -> list[int]:
+        """The other machines on which it still runs."""
+        return []
+
+    def release(self) -> None:
+        """Free any rank that waits at the store for the others."""
+        self.close()
 
     def close(self) -> None:
-        """Drop the store, which frees any rank that waits on it."""
         self.store = None
 
 

@@ -85,6 +85,18 @@ def in_kernel(parcel: Parcel, ledger: Ledger, label: str) -> tuple[Any, list[Lef
     return value, opening.missing
 
 
+def describe(missing: Sequence[LeftBehind], what: str) -> str:
+    """The note that goes with a value of which some parts could not travel."""
+    parts = [f"  {part}" for part in missing[:5]] + ["  and more"] * (len(missing) > 5)
+    return "\n".join(
+        [
+            f"These parts of {what} cannot be pickled, so each has a placeholder. The rest is whole.",
+            *parts,
+            "Convert them to plain data in the rank if you need them.",
+        ]
+    )
+
+
 def _contents(parcel: Parcel) -> Contents:
     data = bytearray(os.fstat(parcel.file.fileno()).st_size - parcel.contents_at)
     memory.read_into(parcel.file, memoryview(data), parcel.contents_at)

@@ -1,0 +1,61 @@
+"""The launcher's task: call the user's function, and pack what it returns."""
+
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from nbaccel._launch import drawing
+from nbaccel._launch.packing import ToKernel
+from nbaccel._launch.rank import Rank
+from nbaccel._launch.unpacking import Parcel
+from nbaccel._runtime import recovery
+
+
+@dataclass(frozen=True)
+class Returned:
+    parcel: Parcel | None
+    """`None` if the function returned `None`, or if this rank's value is not wanted."""
+    trained: tuple[int, ...]
+    """The ledger's tokens for the kernel's models that an optimizer has stepped."""
+
+
+@dataclass(frozen=True)
+class Call:
+    parcel: Parcel
+    """The function, its arguments and its keyword arguments."""
+    wanted: bool
+
+    def run(self, rank: Rank, /) -> Returned:
+        (function, args, kwargs), entered = rank.unpack(self.parcel)
+        witness = _Witness([each for each in entered if isinstance(each, torch.nn.Module)])
+        with drawing.figures_shown():
+            value = function(*args, **kwargs)
+        trained = tuple(
+            token for m in witness.trained if (token := rank.ledger.token(m)) is not None
+        )
+        # Making a sharded model whole takes every rank.
+        if value is None or not (self.wanted or recovery.strategies_that_cannot_regroup()):
+            return Returned(None, trained)
+        packer = ToKernel(rank.ledger)
+        packer.add("result", value)
+        return Returned(packer.finish() if self.wanted else None, trained)
+
+
+class _Witness:
+    """Sees which of `models` are trained."""
+
+    def __init__(self, models: list[torch.nn.Module]) -> None:
+        self.trained: list[torch.nn.Module] = []
+        self._models = models
+        self._seen: WeakSet[torch.optim.Optimizer] = WeakSet()
+        if models:
+            register_optimizer_step_post_hook(self._on_step)
+
+    def _on_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if not torch.compiler.is_compiling() and optimizer not in self._seen:
+            self._seen.add(optimizer)
+            stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
+            self.trained += [m for m in self._models if stepped & set(map(id, m.parameters()))]

@@ -1,0 +1,214 @@
+"""`notebook_launcher`: runs a function on fresh ranks, and brings back what it returns."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+from weakref import WeakSet
+
+import torch
+
+from nbaccel._display import surface
+from nbaccel._display.merge import name_ranks
+from nbaccel._launch import arguments, nodes, plan, supervisor, unpacking, verdicts
+from nbaccel._launch.call import Call, Returned
+from nbaccel._launch.group import WorkerGroup
+from nbaccel._launch.ledger import Ledger
+from nbaccel._launch.packing import ToRanks
+from nbaccel._launch.plan import Plan
+from nbaccel._launch.unpacking import Parcel
+from nbaccel.errors import DeadlockError, NbaccelError, RankError
+
+_warned_about: WeakSet[torch.nn.Module] = WeakSet()
+
+
+def notebook_launcher(
+    function: Callable[..., Any],
+    args: Sequence[Any] = (),
+    num_processes: int | None = None,
+    mixed_precision: str | None = None,
+    use_port: str | int | None = None,
+    master_addr: str | None = None,
+    node_rank: int | None = None,
+    num_nodes: int | None = None,
+    rdzv_backend: str | None = None,
+    rdzv_endpoint: str = "",
+    rdzv_conf: Mapping[str, Any] | None = None,
+    rdzv_id: str = "none",
+    max_restarts: int | None = None,
+    monitor_interval: float = 0.1,
+    log_line_prefix_template: str | None = None,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    results: Literal["main", "all"] = "main",
+    timeout: float | None = None,
+) -> Any:
+    """Call `function(*args, **kwargs)` on several ranks, and return rank 0's value.
+
+    An argument that is left out comes from the widget, the environment or the config file.
+
+    Example:
+        >>> model = notebook_launcher(train, (8,), num_processes=2)
+
+    Args:
+        num_processes: Ranks on this machine. By default one for each device, and one on a CPU.
+        mixed_precision: The default of each `Accelerator` in the ranks: "no", "fp16", "bf16" or
+            "fp8".
+        use_port: Where the ranks meet. By default a free port, or 29500 on several machines.
+        master_addr: The address of machine 0. One machine always uses loopback.
+        node_rank: This machine's number, from 0.
+        num_nodes: How many machines make the same call. Each returns its own ranks' values.
+        rdzv_backend: "static", or "c10d" to number the machines as they arrive.
+        rdzv_endpoint: `master_addr` and `use_port` as one `host:port`.
+        rdzv_conf: `{"timeout": seconds}` to wait for the other machines.
+        rdzv_id: A name on which all machines must agree.
+        max_restarts: How many more times to call the function, on new ranks, after a failure.
+        monitor_interval: Accepted for Accelerate's sake. A failure is noticed at once.
+        log_line_prefix_template: The label of a rank's lines, such as `"[${rank}] "`.
+        results: "all" returns a list with each rank's value.
+        timeout: Seconds after which to give up, and show where each rank is.
+
+    Raises:
+        RankError: A rank raised an exception, or died.
+        DeadlockError: No rank could proceed.
+        LaunchTimeoutError: `timeout` passed, or a machine never arrived.
+        TransferError: The function or an argument cannot be pickled.
+        ConfigError: An argument asks for something that cannot be done.
+    """
+    try:
+        kwargs = {} if kwargs is None else kwargs
+        arguments.check_call(function, args, kwargs)
+        arguments.check_results(results)
+        arguments.check_seconds("monitor_interval", monitor_interval)
+        if timeout is not None:
+            arguments.check_seconds("timeout", timeout)
+        settings = arguments.settings(
+            num_processes,
+            rdzv_endpoint,
+            rdzv_conf,
+            mixed_precision=mixed_precision,
+            main_process_port=use_port,
+            main_process_ip=master_addr,
+            machine_rank=node_rank,
+            num_machines=num_nodes,
+            rdzv_backend=rdzv_backend,
+            max_restarts=max_restarts,
+        )
+        elect = settings.rdzv_backend == "c10d" and node_rank is None and not settings.machine_rank
+        launch = Launch(
+            plan.for_settings(settings),
+            results == "all",
+            timeout,
+            log_line_prefix_template,
+            str(rdzv_id),
+            elect,
+        )
+        return launch.run(function, args, kwargs)
+    except (NbaccelError, KeyboardInterrupt) as error:
+        # Our frames would tell the user nothing, and would keep the launch's memory alive.
+        error.__suppress_context__ = True
+        raise error.with_traceback(None)  # noqa: B904
+
+
+def debug_launcher(
+    function: Callable[..., Any], args: Sequence[Any] = (), num_processes: int = 2
+) -> Any:
+    """`notebook_launcher` on the CPU, whatever devices there are."""
+    arguments.check_call(function, args, {})
+    settings = replace(arguments.settings(num_processes, num_machines=1), cpu=True, strategy=None)
+    return Launch(plan.for_settings(settings)).run(function, args, {})
+
+
+@dataclass(frozen=True)
+class Launch:
+    plan: Plan
+    all_results: bool = False
+    timeout: float | None = None
+    prefix_template: str | None = None
+    run_id: str = "none"
+    elect: bool = False
+
+    def run(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        ledger = Ledger()
+        parcel = _pack(function, args, kwargs, ledger)
+        allowed = self.plan.settings.max_restarts
+        for restarts in range(allowed + 1):
+            try:
+                returned = self._attempt(parcel, ledger, restarts)
+                break
+            except (RankError, DeadlockError) as error:
+                if restarts == allowed:
+                    tries = f"All {allowed + 1} attempts failed; this was the last."
+                    raise verdicts.extend(error, tries) if allowed else error  # noqa: B904
+                cause = str(error).splitlines()[0]
+                surface.current().note(f"Restart {restarts + 1} of {allowed}, after: {cause}")
+        values = [_open(each, rank, ledger) for rank, each in returned.items()]
+        if all(value is None for value in values):
+            _mention_lost_training(returned, ledger)
+        return values if self.all_results else values[0]
+
+    def _attempt(self, parcel: Parcel, ledger: Ledger, restarts: int) -> dict[int, Returned]:
+        meeting = nodes.meet(self.plan.settings, self.plan.ranks, self.run_id, self.elect)
+        group = WorkerGroup(replace(self.plan, restarts=restarts), meeting, ledger)
+        try:
+            with supervisor.attend(group, prefix_template=self.prefix_template) as cell:
+                wanted = group.ranks if self.all_results else group.ranks[:1]
+                tasks = {rank: Call(parcel, rank in wanted) for rank in group.ranks}
+                try:
+                    returned = cell.run_with_other_machines(tasks, self.timeout)
+                except (NbaccelError, KeyboardInterrupt) as error:
+                    if busy := [h.rank for h in group.handles if h.busy and h.ready]:
+                        verdicts.extend(error, f"Still busy, and being ended: {name_ranks(busy)}.")
+                    group.abandon(cell.view.handle)
+                    raise
+                if killed := cell.stop():
+                    cell.view.note(
+                        f"Ended {name_ranks(killed)}, which had returned but was kept from "
+                        "exiting by a thread or an exit handler."
+                    )
+        finally:
+            if not group.lingers:
+                group.close()
+        return {rank: returned[rank] or Returned(None, ()) for rank in group.ranks}
+
+
+def _pack(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], ledger: Ledger
+) -> Parcel:
+    packer = _NotingModels(vars(sys.modules["__main__"]), ledger)
+    name = getattr(function, "__name__", "")
+    packer.add(name if name.isidentifier() else "function", function)
+    packer.add("args", tuple(args))
+    packer.add("kwargs", dict(kwargs))
+    return packer.finish()
+
+
+class _NotingModels(ToRanks):
+    def unwrapped(self, value: Any) -> Any:
+        inner = super().unwrapped(value)
+        if inner is value and issubclass(type(value), torch.nn.Module):
+            self.introduce(value)
+        return inner
+
+
+def _open(returned: Returned, rank: int, ledger: Ledger) -> Any:
+    if returned.parcel is None:
+        return None
+    value, missing = unpacking.in_kernel(returned.parcel, ledger, "result")
+    if missing:
+        surface.current().note(unpacking.describe(missing, f"rank {rank}'s result"))
+    return value
+
+
+def _mention_lost_training(returned: Mapping[int, Returned], ledger: Ledger) -> None:
+    tokens = {token for each in returned.values() for token in each.trained}
+    models = [ledger[token] for token in tokens if token in ledger]
+    if any(model not in _warned_about for model in models):
+        _warned_about.update(models)
+        surface.current().note(
+            "The ranks trained their own copies of the model, and the kernel's copy is unchanged. "
+            "To get the trained one, end the function with `return model`, and write "
+            "`model = notebook_launcher(...)`."
+        )

@@ -1,0 +1,103 @@
+"""Decides how many processes to start on this machine, and what each one is told."""
+
+import os
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+
+from nbaccel._config import resolve
+from nbaccel._config.settings import Settings
+from nbaccel._launch.protocol import Seating
+from nbaccel._launch.rendezvous import Meeting
+from nbaccel._runtime import devices, events
+from nbaccel._runtime.devices import Devices
+from nbaccel._runtime.topology import Topology
+from nbaccel.errors import ConfigError
+
+_MOST_RANKS = 64
+"""On one machine, unless it has more cores than this."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One rank to a process, each on its own device."""
+
+    settings: Settings
+    """With `num_processes` filled in."""
+    devices: Devices
+    ranks: int
+    """On this machine."""
+    ranks_each: int = 1
+    """How many of them share a process, as threads."""
+    ranks_are_known: bool = True
+    """False where the runtime numbers the ranks itself, so that they have to be asked."""
+    restarts: int = 0
+    """How many attempts have failed before this one."""
+
+    @property
+    def processes(self) -> int:
+        return self.ranks // self.ranks_each
+
+    @property
+    def threads(self) -> int:
+        """A rank's share of the kernel's threads, unless the user has said how many."""
+        chosen = os.environ.get("OMP_NUM_THREADS", "")
+        if chosen.isdigit() and int(chosen):
+            return int(chosen)
+        return max(1, torch.get_num_threads() // self.ranks)
+
+    def topology(self, process: int, meeting: Meeting) -> Topology:
+        return Topology(meeting.first_rank + process, meeting.world_size, process, self.ranks)
+
+    def seating(self, process: int, meeting: Meeting) -> Seating:
+        return _OneSeat(self.topology(process, meeting), self.devices.for_rank(process))
+
+    def variables(self, process: int, meeting: Meeting) -> dict[str, str]:
+        """The environment variables in which a process differs from the kernel."""
+        settings = replace(self.settings, num_processes=meeting.world_size)
+        variables = {
+            **resolve.for_ranks(settings),
+            **resolve.for_other_libraries(settings, self.devices.type, self.ranks),
+            **self.topology(process, meeting).environment(),
+            "GROUP_RANK": str(meeting.node_rank),
+            "NODE_RANK": str(meeting.node_rank),
+            "MASTER_ADDR": meeting.address.host,
+            "MASTER_PORT": str(meeting.address.port),
+            "TORCHELASTIC_USE_AGENT_STORE": "True",
+            "TORCHELASTIC_RESTART_COUNT": str(self.restarts),
+            "OMP_NUM_THREADS": str(self.threads),
+        }
+        if meeting.loopback:
+            interface = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
+            variables.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
+        return variables
+
+
+@dataclass(frozen=True)
+class _OneSeat:
+    topology: Topology
+    device: torch.device
+
+    def take(self, serve: Callable[[int, Topology, torch.device], None], /) -> None:
+        devices.activate(self.device)
+        serve(0, self.topology, self.device)
+
+
+def for_settings(settings: Settings) -> Plan:
+    """Refuses what this machine cannot do. It initialises no device."""
+    if events.has_sink() or os.environ.get("TORCHELASTIC_RUN_ID"):
+        raise ConfigError(
+            "Ranks cannot be launched from inside a rank: this code already runs on every rank. "
+            "Call the function directly."
+        )
+    found = devices.usable(settings)
+    ranks = settings.processes_per_machine or len(found.indices) or 1
+    found.require(ranks)
+    if ranks > (most := max(_MOST_RANKS, os.cpu_count() or 0)):
+        raise ConfigError(
+            f"num_processes is {ranks}, and the limit on this machine is {most}. "
+            "Each rank is a whole process with its own copy of the model."
+        )
+    return Plan(replace(settings, num_processes=ranks * settings.num_machines), found, ranks)

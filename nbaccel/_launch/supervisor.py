@@ -1,0 +1,316 @@
+"""Runs one task on a group's ranks, shows their output, and ends it whatever happens."""
+
+import signal
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from nbaccel._display.merge import name_ranks
+from nbaccel._display.view import View
+from nbaccel._launch import diagnosis, verdicts
+from nbaccel._launch.diagnosis import Gone, Place
+from nbaccel._launch.group import WorkerGroup
+from nbaccel._launch.handle import Handle
+from nbaccel._launch.keyboard import Keyboard
+from nbaccel._launch.processes import DUMP_STACK
+from nbaccel._launch.protocol import Done, Failed, Interrupt, Release, Reply, Task
+from nbaccel.errors import DeadlockError, LaunchTimeoutError, RankError
+
+_TICK = 0.05
+_PROBE_EVERY = 0.5
+_SLOW_AFTER = 10.0
+_COMPANY = 0.5
+"""How long the first failure waits for the same one on other ranks."""
+_CAUSE = 1.0
+"""How long a broken connection waits for its cause to show."""
+_UNWINDING = 1.2
+"""How long after a failure or an interrupt the cell ends, whatever the ranks do."""
+
+
+@contextmanager
+def attend(
+    group: WorkerGroup,
+    ranks: Collection[int] | None = None,
+    show: Collection[int] | None = None,
+    prefix_template: str | None = None,
+) -> Iterator["Supervisor"]:
+    """Give the cell over to `group` for the block."""
+    view = View(sorted(ranks or group.ranks), show=show, prefix_template=prefix_template)
+    keyboard, failed = Keyboard(), True
+    with keyboard.listening():
+        try:
+            yield Supervisor(group, view, keyboard)
+            failed = False
+        finally:
+            view.close(failed)
+
+
+class Supervisor:
+    def __init__(self, group: WorkerGroup, view: View, keyboard: Keyboard) -> None:
+        self.group, self.view, self.keyboard = group, view, keyboard
+        self.places: dict[int, Place] = {}
+        """Where each rank was when the task went wrong."""
+        self.intervened = False
+        """Whether the ranks were interrupted, and so may have stopped at different points."""
+        self._handles: list[Handle] = []
+        self._waiting_since: dict[int, tuple[object, float]] = {}
+        self._probed = 0.0
+        self._last_asker: tuple[Handle | None, float] = (None, 0.0)
+
+    def run(self, tasks: Mapping[int, Task], timeout: float | None = None) -> dict[int, Any]:
+        """Each rank's value. Raises when a rank fails, when none can proceed, or on interrupt."""
+        self._handles = [self.group[rank] for rank in tasks]
+        self._probed = time.monotonic()
+        for handle in self._handles:
+            if handle.alive:
+                handle.begin(tasks[handle.rank])
+        self._watch(timeout)
+        return {h.rank: h.outcome.value for h in self._handles if isinstance(h.outcome, Done)}
+
+    def run_with_other_machines(
+        self, tasks: Mapping[int, Task], timeout: float | None = None
+    ) -> dict[int, Any]:
+        """`run`, for what every machine of the job runs: it fails on all if it fails on one."""
+        meeting = self.group.meeting
+        meeting.begin()
+        try:
+            values = self.run(tasks, timeout)
+        except BaseException as error:
+            meeting.finish(f"{type(error).__name__}: {error}")
+            raise
+        meeting.finish(None)
+        deadline = time.monotonic() + self.group.plan.settings.rdzv_timeout
+        while meeting.unfinished() and time.monotonic() < deadline and not self.keyboard.interrupts:
+            self.pump(_TICK)
+        if trouble := meeting.trouble_elsewhere():
+            raise RankError(trouble)
+        return values
+
+    def stop(self) -> list[int]:
+        """Let the ranks end as programs do. Returns those that had to be killed instead."""
+
+        def keep_waiting() -> bool:
+            self.view.tick()
+            return not self.keyboard.interrupts
+
+        return self.group.stop(self.view.handle, keep_waiting)
+
+    def pump(self, seconds: float) -> None:
+        self.group.pump(self.view.handle, seconds)
+        self.view.tick()
+
+    def wait(self, seconds: float, until: Callable[[], object], probing: bool = False) -> None:
+        """Go on taking news. An interrupt cuts it short."""
+        deadline, interrupts = time.monotonic() + seconds, self.keyboard.interrupts
+        while not until() and self.keyboard.interrupts == interrupts:
+            if (left := deadline - time.monotonic()) <= 0:
+                return
+            if probing:
+                self._probe(every=0.04)
+            self.pump(min(left, 0.02))
+
+    def locate(self, handles: Collection[Handle]) -> dict[int, Place]:
+        """Where each of `handles` is now, even one whose C code lets no thread answer."""
+        asked = time.monotonic()
+
+        def unheard() -> list[Handle]:
+            fresh = {h for h in handles if h.snapshots and h.snapshots[-1].time >= asked}
+            return [h for h in handles if h.busy and h.ready and h not in fresh]
+
+        self.wait(0.2, lambda: not [handle.probe() for handle in unheard()])  # type: ignore[func-returns-value]
+        silent = unheard()
+        for handle in silent:
+            handle.process.forget_stack()
+            handle.process.signal(DUMP_STACK)
+        self.wait(0.1, lambda: all(handle.process.dumped_stack() for handle in silent))
+        self.wait(0.02 * bool(silent), lambda: False)  # the dump is written line by line
+        return {h.rank: h.process.dumped_stack() if h in silent else _place(h) for h in handles}
+
+    @property
+    def _busy(self) -> list[Handle]:
+        return [handle for handle in self._handles if handle.busy]
+
+    def _watch(self, timeout: float | None) -> None:
+        started = None
+        while True:
+            if started is None and all(handle.ready for handle in self._handles):
+                started = time.monotonic()
+            if self.keyboard.interrupts:
+                return self._on_interrupt()
+            if self._casualties():
+                raise self._on_failure()
+            if not self._busy:
+                return None
+            if trouble := self.group.meeting.trouble_elsewhere():
+                raise self._end(RankError(trouble), self.locate(self._handles))
+            if timeout is not None and started and time.monotonic() - started > timeout:
+                places = self.locate(self._handles)
+                message = f"the launch did not end within {timeout:g} s.\n{verdicts.stacks(places)}"
+                raise self._end(LaunchTimeoutError(message), places)
+            if self._is_deadlock():
+                places = self._with_bystanders({h.rank: _place(h) for h in self._handles})
+                raise self._end(DeadlockError(diagnosis.explain(places)), places)
+            self._answer_question()
+            if self._probe(every=_PROBE_EVERY):
+                self._mention_slow_ranks()
+            self.pump(_TICK)
+
+    def _casualties(self) -> list[Handle]:
+        return [h for h in self._handles if h.death or isinstance(h.outcome, Failed)]
+
+    def _probe(self, every: float) -> bool:
+        due = time.monotonic() - self._probed >= every
+        if due:
+            self._probed = time.monotonic()
+            for handle in self._busy:
+                handle.probe()
+        return due
+
+    def _is_deadlock(self) -> bool:
+        busy = [handle for handle in self.group.handles if handle.busy]
+        # Another machine's ranks may be working, and so may one that does not answer.
+        if self.group.meeting.machines > 1 or any(h.silent_for() > _PROBE_EVERY for h in busy):
+            return False
+        running = {handle.rank: list(handle.snapshots) for handle in busy}
+        return diagnosis.is_deadlock(running, len(self.group.handles))
+
+    def _with_bystanders(self, places: Mapping[int, Place]) -> dict[int, Place]:
+        return {**dict.fromkeys(self.group.ranks, Gone("is not running this cell")), **places}
+
+    def _mention_slow_ranks(self) -> None:
+        now, before, self._waiting_since = time.monotonic(), self._waiting_since, {}
+        for handle in self._busy:
+            if handle.snapshots and (last := handle.snapshots[-1]).in_collective:
+                progress, since = before.get(handle.rank, (None, now))
+                self._waiting_since[handle.rank] = (
+                    last.progress,
+                    since if progress == last.progress else now,
+                )
+        seconds = now - min((since for _, since in self._waiting_since.values()), default=now)
+        working = {h.rank: _place(h) for h in self._busy if h.rank not in self._waiting_since}
+        if not working:
+            everyone = range(self.group.meeting.world_size)
+            working = {rank: () for rank in everyone if rank not in self.group.ranks}
+        slow = working and seconds >= _SLOW_AFTER
+        self.view.status(
+            diagnosis.who_waits(self._waiting_since, working, seconds) if slow else None
+        )
+
+    def _answer_question(self) -> None:
+        # A debugger asks again at once, and two that took turns would be unusable.
+        asker, answered = self._last_asker
+        if not (asker and asker.busy and (asker.question or time.monotonic() - answered < 0.5)):
+            asker = next((handle for handle in self._busy if handle.question), None)
+        if asker is None or asker.question is None:
+            return
+        question, asker.question = asker.question, None
+        self.view.flush()
+        label = f"[rank {asker.rank}] " if self.group.meeting.world_size > 1 else ""
+        text = self.keyboard.answer(question, label)
+        self.view.bypassed()
+        if not self.keyboard.interrupts:
+            asker.send(Reply(text))
+        self._last_asker = (asker, time.monotonic())
+
+    def _on_interrupt(self) -> None:
+        since = time.monotonic()
+        places = self.locate(self._handles)
+        error = self._end(verdicts.interrupted(places), places, since)
+        outcomes = [handle.outcome for handle in self._handles]
+        if not all(isinstance(each, Done) and each.interrupted for each in outcomes):
+            raise error
+        # The user's code caught it on every rank and finished, so the results are theirs.
+        self.keyboard.interrupts = 0
+
+    def _on_failure(self) -> BaseException:
+        since = time.monotonic()
+
+        def causes() -> list[Handle]:
+            return [h for h in self._casualties() if h.death or not _is_echo(h)]
+
+        def is_settled() -> bool:
+            return all(len(diagnosis.waited(list(h.snapshots))) > 1 for h in self._busy)
+
+        self.wait(_CAUSE, lambda: causes() or not self._busy, probing=True)
+        self.wait(since + _COMPANY - time.monotonic(), is_settled, probing=True)
+        places = self.locate(self._handles)
+        blamed = causes()
+        others = {rank: place for rank, place in places.items() if self.group[rank] not in blamed}
+        return self._end(self._verdict(blamed, others), places, since)
+
+    def _verdict(self, blamed: list[Handle], others: dict[int, Place]) -> BaseException:
+        if not blamed:
+            if trouble := self.group.meeting.trouble_elsewhere():
+                return RankError(trouble)
+            if any(isinstance(place, Gone) for place in others.values()):
+                return DeadlockError(diagnosis.explain(others))  # it closed its group and left
+            blamed, others = self._casualties(), {}
+        failed = {h.rank: h.outcome for h in blamed if isinstance(h.outcome, Failed)}
+        deaths = {h.rank: h.death for h in blamed if h.death and h.rank not in failed}
+        if deaths:
+            rank = min(deaths, key=lambda rank: deaths[rank].time)
+            if all(deaths[rank].time < failure.time for failure in failed.values()):
+                return verdicts.died(rank, deaths[rank], self.view.last_output(rank), others)
+        error = verdicts.raised(failed, others, self.group.ledger)
+        return verdicts.extend(error, f"Then {name_ranks(deaths)} died.") if deaths else error
+
+    def _end(
+        self, error: BaseException, places: dict[int, Place], since: float | None = None
+    ) -> BaseException:
+        """Interrupt the ranks that still run, free those that are blocked, and return `error`."""
+        self.places, self.intervened = places, True
+        self.view.status(None)
+        deadline = max((since or time.monotonic()) + _UNWINDING, time.monotonic() + 0.4)
+        allowed = 1 if isinstance(error, KeyboardInterrupt) else self.keyboard.interrupts
+        for handle in self._busy:
+            handle.snapshots.clear()
+            handle.send(Interrupt())
+        released = False
+        while any(h.ready for h in self._busy) and time.monotonic() < deadline:
+            if self.keyboard.interrupts > allowed:
+                return verdicts.extend(error, f"Killed {name_ranks(self.kill_busy_ranks())}.")
+            for handle in self._busy:
+                if handle.silent_for() > 0.1:
+                    handle.process.signal(signal.SIGINT)  # some C code looks for signals
+            if not released and self._should_release(deadline):
+                released = True
+                self.release()
+            self._probe(every=0.04)
+            self.pump(0.01)
+        return error
+
+    def _should_release(self, deadline: float) -> bool:
+        # Ranks that all reach a collective in their `finally` blocks should get through it.
+        blocked = [len(diagnosis.waited(list(h.snapshots))) > 1 for h in self._busy]
+        if time.monotonic() > deadline - 0.3:
+            return any(h.snapshots and h.snapshots[-1].in_collective for h in self._busy)
+        return all(blocked)
+
+    def release(self) -> None:
+        for handle in self.group.handles:
+            handle.send(Release())
+        self.group.meeting.release()
+
+    def kill_busy_ranks(self) -> list[int]:
+        busy = [handle for handle in self.group.handles if handle.busy]
+        for handle in busy:
+            handle.process.kill()
+        self.wait(2.0, lambda: not any(handle.alive for handle in busy))
+        return [handle.rank for handle in busy]
+
+
+def _is_echo(handle: Handle) -> bool:
+    return isinstance(handle.outcome, Failed) and handle.outcome.echo
+
+
+def _place(handle: Handle) -> Place:
+    if handle.death:
+        return Gone("has died")
+    if isinstance(handle.outcome, Failed):
+        return handle.outcome.stack
+    if isinstance(handle.outcome, Done):
+        return Gone("has called sys.exit(0)" if handle.outcome.exited else "has finished")
+    if not handle.ready:
+        return Gone("is still starting")
+    return handle.snapshots[-1].stack if handle.snapshots else ()
