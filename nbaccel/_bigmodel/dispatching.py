@@ -72,7 +72,7 @@ def cpu_offload(
     state_dict: Mapping[str, Tensor] | None = None,
     preload_module_classes: Collection[str] | None = None,
 ) -> nn.Module:
-    """Keep `model`'s weights on the CPU, and fetch each block to `execution_device` to run it.
+    """Keep `model`'s weights on the CPU, and run each block on `execution_device`.
 
     That device is by default the one that the model is on. See `dispatch_model` for the rest.
     """
@@ -87,7 +87,7 @@ def disk_offload(
     offload_buffers: bool = False,
     preload_module_classes: Collection[str] | None = None,
 ) -> nn.Module:
-    """Keep `model`'s weights in `offload_dir`, and fetch each block to `execution_device` to run it.
+    """Keep `model`'s weights in `offload_dir`, and run each block on `execution_device`.
 
     That device is by default the one that the model is on. See `dispatch_model` for the rest.
     """

@@ -51,7 +51,7 @@ def init_on_device(
     token = _innermost.set(move)
     try:
         with (
-            register_module_parameter_registration_hook(move),
+            register_module_parameter_registration_hook(move),  # type: ignore[arg-type]
             target if include_buffers else nullcontext(),
         ):
             yield

@@ -104,7 +104,7 @@ class Installer:
             # The system pages it in and out by itself, so using it costs nothing extra.
             self._fetcher.add(block, partial(page_in, value))
             self._announced.update({slot.module: block for slot in weight.slots})
-            return value, home
+            return value.detach(), home
         fetch = self._fetcher.add(block, partial(_fetch, home.read, outline, target.device))
         return StreamedTensor(weight.name, home, fetch, outline, target.device), home
 

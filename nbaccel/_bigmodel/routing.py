@@ -1,12 +1,16 @@
 """Carries activations to the device of each module, and a model's output back to its caller."""
 
+import copy
 import threading
 from collections.abc import Iterator, Mapping
+from importlib.util import find_spec
 from itertools import chain
+from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from nbaccel._bigmodel import hooking
 from nbaccel._bigmodel.layout import CPU, Target
@@ -24,6 +28,7 @@ def route(
 ) -> None:
     """Put on `model` the hooks that `targets` call for, which on one device may be none."""
     hooking.clear(model, "routing")
+    _excuse_encoders(model)
     if skip_keys is None:
         skip_keys = sorted(declared(model, "_skip_keys_device_placement"))
     is_spread = len({target.device for target in targets.values()}) > 1
@@ -36,6 +41,16 @@ def route(
         for module in set(_stops(model, parent_is_spread=True)) - {model}:
             before = module.register_forward_pre_hook(_Carry(skip_keys), with_kwargs=True)
             hooking.keep(module, "routing", before)
+
+
+def _excuse_encoders(model: nn.Module) -> None:
+    # Given a device map, `generate` fits an encoder with a hook from Accelerate unless it seems to
+    # have one, and fails if Accelerate is not installed.
+    if find_spec("accelerate") is None:
+        for module in model.modules():
+            is_pair = getattr(getattr(module, "config", None), "is_encoder_decoder", False)
+            if is_pair and callable(find_encoder := getattr(module, "get_encoder", None)):
+                vars(find_encoder()).setdefault("_hf_hook", SimpleNamespace())
 
 
 def _stops(module: nn.Module, parent_is_spread: bool) -> Iterator[nn.Module]:
@@ -53,7 +68,7 @@ class _Carry:
     """Asks for the device at each call, so it stays right if the model is moved."""
 
     def __init__(self, skip_keys: str | list[str]) -> None:
-        self._skip_keys = skip_keys
+        self._skip_keys = {skip_keys} if isinstance(skip_keys, str) else set(skip_keys)
 
     def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> Arguments:
         own = chain(module.parameters(False), module.buffers(False))
@@ -63,13 +78,24 @@ class _Carry:
         return self._send(args, first.device), self._send(kwargs, first.device)
 
     def _send(self, value: Any, device: torch.device) -> Any:
-        def stays(item: Any) -> bool:
-            # A module that is passed as an argument has a `to` as well, and a place of its own.
-            return isinstance(item, nn.Module)
+        def has_skipped(item: Any) -> bool:
+            return isinstance(item, Mapping) and not self._skip_keys.isdisjoint(item)
 
-        if any(map(stays, nested.leaves(value))):
-            return nested.apply(lambda x: x.to(device) if torch.is_tensor(x) else x, value)
-        return nested.send_to_device(value, device, skip_keys=self._skip_keys)
+        def is_whole(item: Any) -> bool:
+            return isinstance(item, PackedSequence) or has_skipped(item)
+
+        def send(item: Any) -> Any:
+            if isinstance(item, Tensor | PackedSequence):
+                return item.to(device=device)
+            if not has_skipped(item):
+                return item
+            result = copy.copy(item)
+            for key in item.keys() - self._skip_keys:
+                result[key] = self._send(item[key], device)
+            return result
+
+        # Only tensors move: a module passed as an argument has a place of its own.
+        return nested.apply(send, value, is_whole)
 
 
 class _RoundTrip(_Carry):

@@ -88,6 +88,8 @@ class StreamedTensor(Tensor):
 
     def _values(self) -> Tensor:
         whole = self._fetch()
+        if (whole.shape, whole.stride()) == (self.shape, self.stride()):
+            return whole
         offset = whole.storage_offset() + self.storage_offset()
         return whole.as_strided(self.shape, self.stride(), offset)
 

@@ -1,0 +1,1 @@
+"""Works out the memory that a model needs, without loading its weights."""

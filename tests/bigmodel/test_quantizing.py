@@ -1,0 +1,98 @@
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from torch import nn
+from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+from nbaccel import ConfigError, estimate_memory, load_checkpoint_and_dispatch
+from nbaccel._bigmodel.preparing import keeps_its_placement
+from tests.bigmodel.support import IDS, empty, gpt2, llama, save, seeded
+
+each_width = pytest.mark.parametrize("quantization", ["int8", "int4"])
+
+
+def stored_bytes(tensor):
+    if hasattr(tensor, "__tensor_flatten__"):
+        return sum(getattr(tensor, name).nbytes for name in tensor.__tensor_flatten__()[0])
+    return tensor.nbytes
+
+
+def test_int8_is_torchaos_own(resident, file):
+    model = load_checkpoint_and_dispatch(empty(), file, quantization="int8")
+    quantize_(resident.blocks, Int8WeightOnlyConfig(set_inductor_config=False))
+    assert torch.equal(model(IDS), resident(IDS))
+    assert model.head.weight is model.embed.weight
+
+
+@each_width
+@pytest.mark.parametrize("build", [gpt2, llama])
+def test_outputs_are_close_and_the_same_under_any_map(tmp_path, build, quantization):
+    reference = seeded(build)
+    file, folder = save(reference, tmp_path / "w.safetensors"), tmp_path / "offload"
+    kept, offloaded = (
+        load_checkpoint_and_dispatch(
+            empty(build), file, place, offload_folder=folder, quantization=quantization
+        )(IDS).logits
+        for place in ("cpu", "disk")
+    )
+    exact = reference(IDS).logits
+    assert 0 < (kept - exact).norm() / exact.norm() < {"int8": 0.01, "int4": 0.15}[quantization]
+    assert torch.equal(offloaded, kept)
+
+
+@each_width
+def test_maps_and_estimates_count_the_bytes_that_are_stored(tmp_path, quantization):
+    file = save(seeded(llama), tmp_path / "w.safetensors")
+    size = estimate_memory(empty(llama))["inference", quantization, "single"].weights
+    if torch.cuda.is_available():
+        pytest.skip("a GPU pads int4 weights")
+    options = {"dtype": "bfloat16", "quantization": quantization}
+    model = load_checkpoint_and_dispatch(empty(llama), file, "auto", {"cpu": size}, **options)
+    assert model.hf_device_map == {"": "cpu"}
+    assert sum(map(stored_bytes, [*model.parameters(), *model.buffers()])) == size
+
+
+@each_width
+def test_the_gradient_is_that_of_the_quantised_layer(tmp_path, quantization):
+    file = save(seeded(nn.Linear, 64, 32), tmp_path / "w.safetensors")
+    layer = load_checkpoint_and_dispatch(empty(nn.Linear, 64, 32), file, quantization=quantization)
+    x, weights = torch.rand(3, 64, requires_grad=True), torch.rand(32)
+    (layer(x) * weights).sum().backward()
+    slopes = (layer(x[0] + torch.eye(64)) - layer(x[0])) @ weights
+    torch.testing.assert_close(x.grad[0], slopes, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:TorchaoLoraLinear", "ignore:fan_in_fan_out")
+@pytest.mark.parametrize(
+    ("build", "quantization", "place", "dtype"),
+    [
+        (llama, "int8", "cpu", "float32"),
+        (llama, "int4", "disk", "bfloat16"),
+        (gpt2, "int4", "cpu", "float32"),
+        (gpt2, None, "disk", "bfloat16"),
+    ],
+)
+def test_lora_trains_on_top(tmp_path, build, quantization, place, dtype):
+    file = save(seeded(build), tmp_path / "w.safetensors")
+    model = load_checkpoint_and_dispatch(
+        empty(build), file, place, offload_folder=tmp_path, dtype=dtype, quantization=quantization
+    )
+    model = get_peft_model(model, LoraConfig(target_modules="all-linear"))
+    assert keeps_its_placement(model, world_size=1)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer, losses = torch.optim.Adam(trained, lr=1e-2), []
+    for _ in range(8):
+        optimizer.zero_grad()
+        losses.append(model(IDS, labels=IDS).loss)
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[-1] < losses[0] - 0.3
+    assert all(parameter.grad.any() for parameter in trained)
+    model.save_pretrained(tmp_path / "adapter")
+    assert (tmp_path / "adapter" / "adapter_model.safetensors").exists()
+
+
+def test_a_model_with_nothing_to_quantise_is_refused(tmp_path):
+    file = save(nn.Linear(5, 3), tmp_path / "w.safetensors")
+    with pytest.raises(ConfigError, match="no linear layer that can be stored as int4"):
+        load_checkpoint_and_dispatch(nn.Linear(5, 3), file, quantization="int4")
