@@ -21,16 +21,13 @@ class Run:
     strategy: Strategy
     accumulation: Accumulation
     project: ProjectConfiguration
+    optimizers: list[PreparedOptimizer] = field(default_factory=list)
     schedulers: list[PreparedScheduler] = field(default_factory=list)
     loaders: list[PreparedLoader] = field(default_factory=list)
 
     @property
     def models(self) -> list[nn.Module]:
-        return self.accumulation.models
-
-    @property
-    def optimizers(self) -> list[PreparedOptimizer]:
-        return self.accumulation.optimizers
+        return self.accumulation.updates.models
 
     @property
     def communicator(self) -> Communicator:
@@ -47,5 +44,7 @@ class Run:
     def clear(self) -> None:
         """Let go of every prepared object."""
         self.accumulation.clear()
+        self.strategy.clear()
+        self.optimizers.clear()
         self.schedulers.clear()
         self.loaders.clear()

@@ -14,8 +14,9 @@ from nbaccel._data import feeding
 from nbaccel._engine import models
 from nbaccel._engine.options import DistributedType, InitProcessGroupKwargs
 from nbaccel._engine.precision import Precision
-from nbaccel._runtime import devices, handoff, topology
+from nbaccel._runtime import debug, devices, handoff, topology
 from nbaccel._runtime.communicator import Alone, Communicator, TorchCommunicator
+from nbaccel.errors import ConfigError
 
 
 @dataclass(frozen=True)
@@ -51,16 +52,21 @@ class Parts:
 class Strategy:
     """The methods' defaults are those of one process; a strategy overrides what differs."""
 
-    distributed_type = DistributedType.NO
+    @classmethod
+    def distributed_type(cls, communicator: Communicator) -> DistributedType:
+        return DistributedType.NO
 
     @classmethod
     def connect(cls, settings: Settings, group: InitProcessGroupKwargs) -> Communicator:
-        """Take this rank's device and meet the other ranks."""
+        """Take this rank's device. The ranks meet later, at their first collective call."""
         me = topology.current()
         device = devices.usable(settings).for_rank(me.local_rank)
-        devices.activate(device)
+        if me.world_size > 1 or device.index:  # A kernel that only launches needs no GPU context.
+            devices.activate(device)
         if me.world_size == 1:
             return Alone(me, device)
+        if settings.debug:
+            debug.enable()
         return TorchCommunicator(me, device, group.backend, group.timeout)
 
     def __init__(self, context: Context) -> None:
@@ -102,6 +108,12 @@ class Strategy:
         """Keep the gradients of the forward and backward passes inside it on this rank."""
         return nullcontext()
 
+    def join(self, prepared: Sequence[Any]) -> AbstractContextManager[object]:
+        """Let ranks take different numbers of steps with the `prepared` models inside it."""
+        if self.communicator.topology.world_size > 1:
+            raise ConfigError("join_uneven_inputs works only with DDP. Use even_batches=True.")
+        return nullcontext()
+
     def backward(self, loss: Tensor, last: bool, **kwargs: Any) -> None:
         """`loss` is already weighted for its window, of which this may be the `last` batch."""
         self.precision.scale(loss).backward(**kwargs)
@@ -126,6 +138,18 @@ class Strategy:
     def step(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> Any:
         """Apply one update. If overflow skips it, `precision.skipped(optimizer)` must say so."""
         return self.precision.step(optimizer, closure)
+
+    def state_dict(self, parameters: Sequence[Tensor]) -> dict[str, Any]:
+        """What this rank needs to go on exactly. `parameters` hold half a window's gradients."""
+        return {"gradients": [parameter.grad for parameter in parameters]}
+
+    def load_state_dict(self, state: dict[str, Any], parameters: Sequence[Tensor]) -> None:
+        """Undo `state_dict`, which was called on as many ranks and with the same strategy."""
+        for parameter, gradient in zip(parameters, state["gradients"], strict=True):
+            parameter.grad = None if gradient is None else gradient.to(parameter.device)
+
+    def clear(self) -> None:
+        """Let go of every prepared object."""
 
     def full_state_dict(self, model: nn.Module) -> dict[str, Any]:
         """The whole state of a prepared model under its own keys. Every rank calls this."""

@@ -4,7 +4,7 @@ import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Literal, TypeVar
+from typing import Literal, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -12,10 +12,13 @@ from torch import Tensor
 
 from nbaccel._runtime import groups, sources
 from nbaccel._runtime.topology import Topology
-from nbaccel.errors import DeadlockError
+from nbaccel.errors import ConfigError, DeadlockError
 
 T = TypeVar("T")
 ReduceOp = Literal["sum", "max", "min"]
+
+# A shared value up to this size travels with the name of its call, and takes no round of its own.
+_INLINE = 4096
 
 
 class Communicator(ABC):
@@ -59,6 +62,34 @@ class Communicator(ABC):
 
     def barrier(self, call: str = "wait_for_everyone()") -> None:
         self.exchange(call, None)
+
+    def share(self, call: str, value: T, source: int = 0) -> T:
+        """The `value` of rank `source`, which may be large."""
+        if self.topology.world_size == 1:
+            return value
+        is_source = self.topology.rank == source
+        data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL) if is_source else b""
+        told = self.exchange(call, data if len(data) < _INLINE else len(data))[source]
+        if isinstance(told, int):
+            buffer = _tensor_of(data) if is_source else _empty(told)
+            told = self.broadcast(buffer, source).numpy().tobytes()
+        return value if is_source else cast(T, pickle.loads(told))
+
+    def exchange_among(self, ranks: int, value: T) -> list[T]:
+        """`exchange` for only the first `ranks` ranks. The others take no part."""
+        if ranks == 1:
+            return [value]
+        raise ConfigError(
+            "This back end cannot gather from only some ranks: use even_batches=True."
+        )
+
+
+def _tensor_of(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def _empty(size: int) -> Tensor:
+    return torch.empty(size, dtype=torch.uint8, device="cpu")
 
 
 def _mismatch(calls: Sequence[str], places: Sequence[str]) -> str:
@@ -111,7 +142,7 @@ class TorchCommunicator(Communicator):
     ) -> None:
         super().__init__(topology, device)
         self._backend, self._timeout = backend, timeout
-        self._control()
+        groups.make_on_demand(self.world)
 
     def world(self) -> dist.ProcessGroup:
         """The default group as it is now."""
@@ -134,8 +165,23 @@ class TorchCommunicator(Communicator):
         return [part[_LENGTH:end] for part, end in zip(parts, ends, strict=True)]
 
     def _round(self, data: bytes, size: int) -> list[bytes]:
-        mine = torch.frombuffer(bytearray(data.ljust(size, b"\0")), dtype=torch.uint8)
+        mine = _tensor_of(data.ljust(size, b"\0"))
         return [row.tobytes() for row in self.all_gather(mine).numpy()]
+
+    def exchange_among(self, ranks: int, value: T) -> list[T]:
+        group, me = self._control(), self.topology.rank
+        data = _tensor_of(pickle.dumps(value))
+        length = _tensor_of(len(data).to_bytes(_LENGTH, "little"))
+        peers = [peer for peer in range(ranks) if peer != me]
+        sending = [dist.isend(part, peer, group) for peer in peers for part in (length, data)]
+        values = [value] * ranks
+        for peer in peers:
+            dist.recv(size := _empty(_LENGTH), peer, group)
+            dist.recv(body := _empty(int.from_bytes(size.numpy().tobytes(), "little")), peer, group)
+            values[peer] = pickle.loads(body.numpy().tobytes())
+        for work in filter(None, sending):
+            work.wait()
+        return values
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         mine = _as_bytes(tensor)

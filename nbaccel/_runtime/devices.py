@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from nbaccel._config.settings import Settings
+from nbaccel._runtime import slurm
 from nbaccel.errors import ConfigError
 
 
@@ -20,6 +21,8 @@ class Devices:
     def for_rank(self, local_rank: int) -> torch.device:
         if not self.indices:
             return torch.device(self.type)
+        if len(self.indices) == 1 and slurm.binds_gpus():
+            local_rank = 0
         self.require(local_rank + 1)
         return torch.device(self.type, self.indices[local_rank])
 

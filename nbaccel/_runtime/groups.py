@@ -3,6 +3,7 @@
 Ask for a group at each use and never keep one: after a fault in a notebook they are replaced.
 """
 
+from collections.abc import Callable
 from datetime import timedelta
 from weakref import WeakKeyDictionary
 
@@ -15,6 +16,7 @@ from nbaccel._runtime import topology
 TIMEOUT = timedelta(days=7)
 
 _control: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()
+_torch_default_group = dist.distributed_c10d._get_default_group
 
 
 def world(
@@ -31,6 +33,20 @@ def world(
         )
     assert dist.group.WORLD is not None
     return dist.group.WORLD
+
+
+def make_on_demand(make: Callable[[], dist.ProcessGroup]) -> None:
+    """Have a raw `torch.distributed` call that finds no default group `make` one.
+
+    Code written for Accelerate counts on a group as soon as it has an `Accelerator`.
+    """
+
+    def default_group() -> dist.ProcessGroup:
+        if not dist.is_initialized() and topology.current().world_size > 1:
+            return make()
+        return _torch_default_group()
+
+    vars(dist.distributed_c10d)["_get_default_group"] = default_group
 
 
 def control(device: torch.device) -> dist.ProcessGroup:
@@ -56,3 +72,16 @@ def _backend_for(device: torch.device) -> str:
     native = dist.Backend.default_device_backend_map.get(device.type, "gloo")
     # With gloo beside it, a raw collective on a CPU tensor works too.
     return native if native == "gloo" else f"cpu:gloo,{device.type}:{native}"
+
+
+def store() -> dist.Store:
+    """The store on which the ranks of the default group met."""
+    found: dist.Store = dist.distributed_c10d._get_default_store()
+    return found
+
+
+def replace(fresh: dist.Store) -> None:
+    """Give up every group, and meet again on `fresh`. Every rank calls this."""
+    backend, rank, size = dist.get_backend_config(), dist.get_rank(), dist.get_world_size()
+    dist.destroy_process_group()
+    dist.init_process_group(backend, store=fresh, rank=rank, world_size=size, timeout=TIMEOUT)

@@ -27,3 +27,13 @@ def _inside(value: Any) -> Any:
     if compiler is not None and issubclass(kind, compiler.OptimizedModule):
         return value._orig_mod
     return value
+
+
+def unwrap(model: Any, keep_compiled: bool) -> Any:
+    """`plain`, or with `keep_compiled` only as far as the user's own `torch.compile`."""
+    while (inner := _inside(model)) is not model:
+        is_compiled = not is_prepared(model) and not isinstance(model, DistributedDataParallel)
+        if keep_compiled and is_compiled and _inside(inner) is inner:
+            break
+        model = inner
+    return model

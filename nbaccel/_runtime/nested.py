@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -25,15 +25,18 @@ def apply(
         entries = {key: apply(function, item, is_leaf) for key, item in value.items()}
         return _with_entries(value, entries)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
-        result = copy.copy(value)
-        for name in names:
-            object.__setattr__(result, name, apply(function, getattr(value, name), is_leaf))
+        result = value
+        for step, old in children(value) or ():
+            if (new := apply(function, old, is_leaf)) is not old:
+                result = copy.copy(value) if result is value else result
+                object.__setattr__(result, step[1:], new)
         return result
     return function(value)
 
 
 def _with_entries(mapping: Mapping[Any, Any], entries: dict[Any, Any]) -> Any:
+    if all(entries[key] is item for key, item in mapping.items()):
+        return mapping
     if type(mapping) is dict:
         return entries
     if not isinstance(mapping, MutableMapping):
@@ -55,6 +58,41 @@ def leaves(value: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[Any
 
     apply(note, value, is_leaf)
     return found
+
+
+def by_path(value: Any, is_leaf: Callable[[Any], bool] | None = None) -> dict[str, Any]:
+    """`leaves`, each under the path that leads to it, such as `value['logits'][0]`."""
+    return dict(_walk("value", value, is_leaf))
+
+
+def _walk(
+    path: str, value: Any, is_leaf: Callable[[Any], bool] | None
+) -> Iterator[tuple[str, Any]]:
+    inside = None if is_leaf is not None and is_leaf(value) else children(value)
+    if inside is None:
+        yield path, value
+    for step, child in inside or ():
+        yield from _walk(path + step, child, is_leaf)
+
+
+def children(value: Any) -> list[tuple[str, Any]] | None:
+    """What a container holds, each with its subscript. `None` for anything else."""
+    if isinstance(value, list | tuple):
+        return [(f"[{index}]", item) for index, item in enumerate(value)]
+    if isinstance(value, Mapping):
+        return [(f"[{key!r}]", item) for key, item in value.items()]
+    if dataclasses.is_dataclass(value) and not isinstance(value, type | Tensor):
+        names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+        return [(f".{name}", getattr(value, name)) for name in names]
+    return None
+
+
+def with_leaves(
+    value: Any, new: Iterable[Any], is_leaf: Callable[[Any], bool] | None = None
+) -> Any:
+    """`value` with `new` in place of its `leaves`."""
+    remaining = iter(new)
+    return apply(lambda _: next(remaining), value, is_leaf)
 
 
 def tensors(value: Any) -> list[Tensor]:
@@ -87,3 +125,12 @@ def send_to_device(
         return value.to(device) if callable(getattr(value, "to", None)) else value
 
     return apply(move, tensor, is_whole)
+
+
+def on_host(value: Any) -> Any:
+    """`value` with its tensors fit to pickle: on the CPU, and each in a storage of its own size."""
+
+    def move(leaf: Any) -> Any:
+        return leaf.detach().to("cpu", copy=True) if isinstance(leaf, Tensor) else leaf
+
+    return apply(move, value)

@@ -1,0 +1,138 @@
+"""Finds a batch size that fits in memory, the same on every rank."""
+
+import functools
+import inspect
+import threading
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from nbaccel._engine.memory import release_memory
+from nbaccel._runtime import groups, recovery
+from nbaccel._runtime.communicator import Communicator
+from nbaccel._strategies import registry
+from nbaccel.errors import ConfigError
+
+_CALL = "find_executable_batch_size()"
+_SIGNS = ("out of memory", "can't allocate memory", "CUDNN_STATUS_NOT_SUPPORTED", "ALLOC_FAILED")
+_POLL = 0.02
+_TOO_LARGE = object()
+
+
+def find_executable_batch_size(
+    function: Callable[..., Any] | None = None,
+    starting_batch_size: int = 128,
+    reduce_batch_size_fn: Callable[..., int] | None = None,
+) -> Any:
+    """Decorate `function(batch_size, ...)` so that it is tried again when memory runs out.
+
+    Call the result without the batch size. If any rank runs out, all start again with nine tenths
+    of it, or with what `reduce_batch_size_fn` returns; that may take the size that failed.
+    """
+    if function is None:
+        return functools.partial(
+            find_executable_batch_size,
+            starting_batch_size=starting_batch_size,
+            reduce_batch_size_fn=reduce_batch_size_fn,
+        )
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        _require_room_for_size(function, args, kwargs)
+        size = starting_batch_size
+        while size > 0:
+            result = _attempt(functools.partial(function, size, *args, **kwargs))
+            if result is not _TOO_LARGE:
+                return result
+            recovery.reset_after_failure()
+            release_memory()
+            size = _smaller(size, reduce_batch_size_fn)
+        raise RuntimeError("No executable batch size found: memory ran out even with the smallest.")
+
+    return wrapper
+
+
+def _require_room_for_size(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    try:
+        inspect.signature(function).bind(0, *args, **kwargs)
+    except TypeError as error:
+        raise TypeError(
+            f"{_CALL} passes the batch size as the first argument, so leave it out: {error}."
+        ) from None
+
+
+def _smaller(size: int, reduce: Callable[..., int] | None) -> int:
+    if reduce is None:
+        return size * 9 // 10
+    smaller = reduce(size) if inspect.signature(reduce).parameters else reduce()
+    if smaller >= size:
+        raise ConfigError(f"reduce_batch_size_fn gave {smaller}, which is no less than {size}.")
+    return smaller
+
+
+def _ran_out(error: Exception) -> bool:
+    is_said = isinstance(error, RuntimeError) and any(sign in str(error) for sign in _SIGNS)
+    return is_said or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+def _attempt(call: Callable[[], Any]) -> Any:
+    communicator = registry.communicator()
+    if communicator.topology.world_size > 1:
+        name = communicator.share(_CALL, uuid.uuid4().hex)
+        if dist.is_initialized():
+            return _Together(communicator, name).attempt(call)
+    try:
+        return call()
+    except Exception as error:
+        if not _ran_out(error):
+            raise
+    return _TOO_LARGE
+
+
+class _Together:
+    """One attempt on all ranks, who speak through the store: a collective may be left hanging."""
+
+    def __init__(self, communicator: Communicator, name: str) -> None:
+        self._communicator = communicator
+        self._store = dist.PrefixStore(name, groups.store())
+        self._over = threading.Event()
+
+    def attempt(self, call: Callable[[], Any]) -> Any:
+        watcher = threading.Thread(target=self._watch, daemon=True)
+        watcher.start()
+        try:
+            result = self._outcome(call)
+            self._store.add("ended", 1)
+            while self._store.add("ended", 0) < self._communicator.topology.world_size:
+                self._over.wait(_POLL)
+        finally:
+            self._over.set()
+            watcher.join()
+        if not self._is_lost():
+            return result
+        groups.replace(self._store)
+        return _TOO_LARGE
+
+    def _outcome(self, call: Callable[[], Any]) -> Any:
+        try:
+            return call()
+        except Exception as error:
+            if _ran_out(error):
+                self._store.add("lost", 1)
+            elif not self._is_lost():  # Otherwise it is the echo of another rank's.
+                raise
+        return _TOO_LARGE
+
+    def _is_lost(self) -> bool:
+        return self._store.add("lost", 0) > 0
+
+    def _watch(self) -> None:
+        from nbaccel._launch.regrouping import release
+
+        while not self._over.wait(_POLL):
+            if self._is_lost():
+                release()  # Frees this rank if it waits for the one that ran out.
+                return

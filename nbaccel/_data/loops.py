@@ -1,0 +1,73 @@
+"""Keeps track of which prepared loader's loop this thread is in, and where in it."""
+
+import threading
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Step(NamedTuple):
+    """What this rank knows of one of its batches."""
+
+    size: int | None = None
+    padding: int = 0
+    last: bool = False
+    ranks: int | None = None
+    """How many ranks have a batch at this step, if not all."""
+
+
+@dataclass(eq=False)
+class Loop:
+    """One pass over a loader."""
+
+    length: int | None
+    """How many batches it is expected to give."""
+    interleaved: bool = False
+    """Whether the ranks take samples in turn, and not batches."""
+    steps: list[Step] = field(default_factory=list)
+    """The batches given so far."""
+    running: bool = True
+
+    @property
+    def remaining(self) -> int | None:
+        """How many batches are left, counting the present one."""
+        return None if self.length is None else self.length - len(self.steps) + 1
+
+
+class Loops:
+    def __init__(self) -> None:
+        self._running: list[Loop] = []
+        self.completed: Loop | None = None
+        """The last loop that ran to its end, until another takes a step."""
+        self.backward_passes = 0
+
+    @property
+    def current(self) -> Loop | None:
+        """Of the loops still running, the one that gave a batch last."""
+        return self._running[-1] if self._running else None
+
+    def advance(self, loop: Loop, step: Step) -> None:
+        loop.steps.append(step)
+        loop.running, self.completed = True, None
+        if self.current is not loop:
+            self._running = [*(other for other in self._running if other is not loop), loop]
+
+    def leave(self, loop: Loop) -> None:
+        loop.running = False
+        self._running = [other for other in self._running if other is not loop]
+
+    def leave_all(self) -> None:
+        for loop in self._running:
+            self.leave(loop)
+
+
+class _PerThread(threading.local):
+    # On older TPUs, two ranks are threads of one process.
+    def __init__(self) -> None:
+        self.loops = Loops()
+
+
+_thread = _PerThread()
+
+
+def here() -> Loops:
+    return _thread.loops

@@ -1,0 +1,140 @@
+"""Gathers a value from each rank into what one process would have had: each sample once."""
+
+import warnings
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nbaccel._data import loops, rows
+from nbaccel._data.loops import Step
+from nbaccel._runtime import collectives, nested
+from nbaccel._runtime.communicator import Communicator
+
+_CALL = "gather_for_metrics()"
+
+
+class Layout(NamedTuple):
+    """The batches that one rank's value is expected to cover."""
+
+    steps: list[tuple[int | None, int]]
+    """The size and the padding of each."""
+    interleaved: bool = False
+
+    @property
+    def size(self) -> int | None:
+        sizes = [size for size, _ in self.steps if size is not None]
+        return sum(sizes) if len(sizes) == len(self.steps) else None
+
+
+def kept_rows(layouts: Sequence[Layout], counts: Sequence[int | None]) -> list[int] | None:
+    """Which of the ranks' joined rows are real samples, in the loader's order.
+
+    `None` if the ranks' `counts` of rows are not one for each sample.
+    """
+    keyed: list[tuple[int, int]] = []
+    row = 0
+    for layout, count in zip(layouts, counts, strict=True):
+        steps = layout.steps
+        if len(steps) == 1 and layout.size is None and count is not None:
+            steps = [(count, count * steps[0][1])]
+        elif count is None or layout.size != count:
+            return None
+        first = row
+        for number, (size, padding) in enumerate(steps):
+            real = range(row, row + (size or 0) - padding)
+            keyed.extend((r - first if layout.interleaved else number, r) for r in real)
+            row += size or 0
+    return [row for _, row in sorted(keyed)]
+
+
+def gather_for_metrics(communicator: Communicator, value: Any, as_objects: bool = False) -> Any:
+    here = loops.here()
+    loop = here.current or here.completed
+    # After a loop, a value may cover all of it.
+    steps = [] if loop is None else loop.steps[-1:] if here.current else loop.steps
+    layout = Layout([step[:2] for step in steps], bool(loop and loop.interleaved))
+    ranks = (steps[-1] if here.current else Step()).ranks
+
+    def is_leaf(part: Any) -> bool:
+        return (as_objects and isinstance(part, list)) or rows.lists_samples(part, size)
+
+    size = layout.size if here.current else None
+    leaves = nested.by_path(value, is_leaf)
+    # Tensors go by the device's own route, which needs every rank.
+    mine = {
+        path: collectives.form_of(leaf, communicator.device)
+        if isinstance(leaf, Tensor) and ranks is None
+        else nested.on_host(leaf)
+        for path, leaf in leaves.items()
+    }
+    exchange = partial(communicator.exchange, _CALL)
+    if ranks is not None:
+        exchange = partial(communicator.exchange_among, ranks)
+    layouts, told = zip(*exchange((layout, mine)), strict=True)
+    collectives.require_same_paths(_CALL, told)
+    done = {}
+    for path in told[0]:
+        parts = [each[path] for each in told]
+        joined, counts = _joined(communicator, path, leaves[path], parts)
+        done[path] = _trimmed(path, joined, counts, layouts, here.current is not None)
+    return nested.with_leaves(value, map(done.get, leaves), is_leaf)
+
+
+def _joined(
+    communicator: Communicator, path: str, leaf: Any, parts: list[Any]
+) -> tuple[Any, list[int | None]]:
+    """The ranks' values end to end, and how many rows each had."""
+    kinds = [_kind(part) for part in parts]
+    if len(set(kinds)) > 1:
+        raise collectives.refuse(_CALL, path, "they are of different kinds.", kinds)
+    if isinstance(parts[0], collectives.Form):
+        counts = [form.rows if form.shape else None for form in parts]
+        return collectives.gather_rows(communicator, _CALL, path, leaf, parts), counts
+    counts = [rows.length(part) for part in parts]
+    if isinstance(leaf, Tensor):
+        forms = [collectives.form_of(part, communicator.device) for part in parts]
+        row, dtype = collectives.row_type(_CALL, path, forms)
+        shaped = [p.to(dtype).reshape(f.rows, *row) for p, f in zip(parts, forms, strict=True)]
+        return torch.cat(shaped).to(leaf.device), counts
+    if None in counts:
+        return None if all(part is None for part in parts) else parts, counts
+    if isinstance(leaf, np.ndarray) and len({part.shape[1:] for part in parts}) > 1:
+        shapes = (f"shape {part.shape}" for part in parts)
+        raise collectives.refuse(_CALL, path, "they differ beyond the first dimension.", shapes)
+    return rows.concatenate(parts), counts
+
+
+def _kind(part: Any) -> str:
+    if isinstance(part, collectives.Form | Tensor):
+        return "a tensor"
+    if rows.length(part) is None:
+        return "a single object"
+    return "an array" if isinstance(part, np.ndarray) else "a sequence"
+
+
+def _trimmed(
+    path: str, joined: Any, counts: list[int | None], layouts: Sequence[Layout], in_loop: bool
+) -> Any:
+    is_padded = any(padding for layout in layouts for _, padding in layout.steps)
+    is_in_order = in_loop and not layouts[0].interleaved
+    if joined is None or len(layouts) == 1 or (is_in_order and not is_padded):
+        return joined
+    kept = kept_rows(layouts, counts)
+    if kept is None:
+        if in_loop and is_padded:
+            warnings.warn(
+                f"{_CALL} cannot remove the padding of this last batch from {path}, which does "
+                "not have one entry for each sample, so some samples count twice in it. Gather a "
+                "value for each sample, and take means afterwards.",
+                stacklevel=4,
+            )
+        return joined
+    if kept == list(range(len(kept))):
+        return joined[: len(kept)]
+    return (
+        type(joined)(joined[r] for r in kept) if isinstance(joined, list | tuple) else joined[kept]
+    )

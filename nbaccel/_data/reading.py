@@ -1,0 +1,278 @@
+"""Reads one rank's batches for one pass over a loader."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from nbaccel._data import dealing, order, randomness, rows, tensors
+from nbaccel._data.dealing import Batch, IndivisibleError, Round, Rules
+from nbaccel._data.loops import Step
+from nbaccel._data.options import DataLoaderConfiguration
+from nbaccel._runtime import nested
+from nbaccel._runtime.communicator import Communicator
+from nbaccel.errors import ConfigError
+
+
+def length_of(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+@dataclass(frozen=True)
+class Start:
+    """What decides a pass, beside the generators' states."""
+
+    epoch: int
+    seed: int
+    skip: int = 0
+    """How many of the loader's own batches to leave out."""
+
+
+class Reader:
+    """Divides a loader's batches among the ranks, and loads this rank's."""
+
+    def __init__(
+        self, loader: DataLoader[Any], communicator: Communicator, options: DataLoaderConfiguration
+    ) -> None:
+        self.loader, self.communicator, self.options = loader, communicator, options
+        self._is_iterable = isinstance(loader.dataset, IterableDataset)
+        self._divider = _divider(loader)
+        self._data_seed = torch.initial_seed() if options.data_seed is None else options.data_seed
+        self._kept: DataLoader[Any] | None = None
+        rules = self.rules
+        if rules.split and rules.batch_size and rules.batch_size % rules.ranks:
+            raise ConfigError(
+                f"split_batches=True cannot divide batch_size={rules.batch_size} equally among "
+                f"{rules.ranks} ranks."
+            )
+
+    @property
+    def rules(self) -> Rules:
+        sampler = self.loader.batch_sampler
+        return Rules(
+            ranks=1 if self._divider is not None else self.communicator.topology.world_size,
+            batch_size=getattr(sampler, "batch_size", None),
+            split=self.options.split_batches,
+            even=self.options.even_batches,
+            drop_last=getattr(sampler, "drop_last", False),
+        )
+
+    @property
+    def interleaved(self) -> bool:
+        return isinstance(self._divider, DistributedSampler)
+
+    @property
+    def _rank(self) -> int:
+        return self.communicator.topology.rank if self.rules.ranks > 1 else 0
+
+    @property
+    def _dispatches(self) -> bool:
+        chosen = self.options.dispatch_batches
+        return self.rules.ranks > 1 and (self._is_iterable if chosen is None else chosen)
+
+    @property
+    def streams(self) -> bool:
+        """Whether batches are divided after they are loaded, and not as indices."""
+        is_cut_later = (
+            self.rules.split and self.rules.ranks > 1 and self.loader.batch_sampler is None
+        )
+        return self._is_iterable or self._dispatches or is_cut_later
+
+    @property
+    def draws_as_it_loads(self) -> bool:
+        """Whether loading a batch may draw from this process's global generators."""
+        return not (self.streams or self.loader.num_workers or tensors.suits(self.loader))
+
+    def steps(self, skip: int = 0) -> int:
+        samples = length_of(self.loader.dataset if self._is_iterable else self._samples)
+        return self.rules.steps(max(len(self.loader) - skip, 0), self._rank, samples)
+
+    @property
+    def _samples(self) -> Any:
+        return getattr(self.loader.batch_sampler, "sampler", None)
+
+    def restart_workers(self) -> None:
+        self._kept = None
+
+    def read(self, start: Start) -> Iterator[tuple[Any, Step]]:
+        """Every draw that decides the order is made before this returns."""
+        return self._streamed(start) if self.streams else self._indexed(start)
+
+    def _indexed(self, start: Start) -> Iterator[tuple[Any, Step]]:
+        sampler, samples = self._sampler(start), length_of(self.loader.dataset)
+        if self._divider is None:
+            drawn = order.shared(sampler, start.seed, self.communicator, samples)
+        else:
+            drawn = _lazily(lambda: order.drawn(sampler, start.seed))
+        if self.loader.batch_sampler is None:
+            batches = (Batch(index, None) for index in drawn)
+        else:
+            batches = (Batch(indices, len(indices)) for indices in drawn)
+        plan = _Plan(self._mine(dealing.deal(batches, self.rules, start.skip), start))
+        loaded = iter(self._loading(plan, start, whole_batches=tensors.suits(self.loader)))
+        plan.draw_first()
+        # A subclass of `DataLoader` may give more batches than its sampler has.
+        return ((batch, plan.steps.pop(0) if plan.steps else Step()) for batch in loaded)
+
+    def _streamed(self, start: Start) -> Iterator[tuple[Any, Step]]:
+        rounds = _lazily(lambda: self._rounds(start))
+        mine = self._mine(self._dispatched(rounds) if self._dispatches else rounds, start)
+        return chain(list(islice(mine, 1)), mine)
+
+    def _rounds(self, start: Start) -> Iterator[Round]:
+        loader = self._loading(_lazily(lambda: iter(self._sampler(start))), start, counted=True)
+        batches = map(_counted, randomness.isolated(loader, start.seed))
+        if self.rules.split:
+            batches = (Batch(data, size or rows.size_of(data)) for data, size in batches)
+        # Each worker of an iterable dataset may end on a short batch, which `len` does not know.
+        length = None if self._is_iterable and loader.num_workers else length_of(self.loader)
+        try:
+            yield from dealing.deal(batches, self.rules, start.skip, length, rows.cut, rows.join)
+        except IndivisibleError as error:
+            raise ConfigError(f"split_batches=True cannot divide a batch: {error}.") from None
+
+    def _dispatched(self, rounds: Iterator[Round]) -> Iterator[Round]:
+        is_reader = self.communicator.topology.rank == 0
+        while True:
+            read = nested.on_host(next(rounds, None)) if is_reader else None
+            if (dealt := self.communicator.share(order.CALL, read)) is None:
+                return
+            yield dealt
+
+    def _mine(self, rounds: Iterator[Round], start: Start) -> Iterator[tuple[Any, Step]]:
+        rules, rank = self.rules, self._rank
+        if not rules.even and rules.ranks > 1:
+            rounds = _ending_together(rounds, rules.ranks)
+        taken = start.skip * (rules.batch_size or 1)
+        for shares, last in rounds:
+            if rank < len(shares):
+                (data, size), padding = shares[rank]
+                if self.interleaved:
+                    taken += size or 1
+                    padding = self._repeats_among(taken)
+                yield data, Step(size, padding, last, len(shares) % rules.ranks or None)
+
+    def _repeats_among(self, taken: int) -> int:
+        """A `DistributedSampler` pads by itself, with at most one sample for each rank."""
+        sampler = self._divider
+        return int((taken - 1) * sampler.num_replicas + sampler.rank >= len(sampler.dataset))
+
+    def _sampler(self, start: Start) -> Any:
+        sampler = order.index_sampler(self.loader)
+        if self.options.use_seedable_sampler:
+            return order.seeded(sampler, self._data_seed + start.epoch)
+        return sampler
+
+    def _loading(
+        self,
+        indices: Iterable[Any],
+        start: Start,
+        whole_batches: bool = False,
+        counted: bool = False,
+    ) -> DataLoader[Any]:
+        """A copy of the user's loader that loads `indices`."""
+        loader = copy.copy(self.loader) if self._kept is None else self._kept
+        changes: dict[str, Any] = {}
+        if loader is not self._kept:
+            changes.update(_iterator=None, in_order=True)
+            if whole_batches:
+                changes["dataset"] = tensors.WholeBatches(loader.dataset)
+                changes["collate_fn"] = tensors.already_collated
+            elif counted and loader.batch_sampler is not None and type(loader).__iter__ is _ITER:
+                changes["collate_fn"] = _Counting(loader.collate_fn)
+        if loader.persistent_workers:
+            self._kept = loader
+            if start.epoch:
+                indices = _reseeding(indices, start.seed, loader.num_workers)
+                # A loader that has kept its workers draws no seed, so one that has not may not.
+                changes["generator"] = torch.Generator()
+        name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+        # `DataLoader` forbids setting these, and a subclass's constructor could take anything.
+        vars(loader).update(changes, **{name: _Sampler(indices, order.index_sampler(self.loader))})
+        return loader
+
+
+_ITER = DataLoader.__iter__
+
+
+def _divider(loader: DataLoader[Any]) -> Any:
+    """The sampler or dataset, if any, that gives each rank its own samples already."""
+    for part in randomness.parts(loader):
+        knows_rank = hasattr(part, "num_replicas") and hasattr(part, "rank")
+        # The second is the mark that `datasets.distributed.split_dataset_by_node` leaves.
+        if (knows_rank and part.num_replicas > 1) or vars(part).get("_distributed"):
+            return part
+    return None
+
+
+def _lazily(make: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+    yield from make()
+
+
+class _Sampler:
+    """Gives a loader `indices` in the place of its `original` sampler."""
+
+    def __init__(self, indices: Iterable[Any], original: Any) -> None:
+        self._indices, self._original = indices, original
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._indices)
+
+    def __len__(self) -> int:
+        return len(self._original)
+
+
+class _Plan:
+    """This rank's index batches. It keeps the `steps` of those that are being loaded."""
+
+    def __init__(self, planned: Iterator[tuple[Any, Step]]) -> None:
+        self._planned = planned
+        self.steps: list[Step] = []
+
+    def draw_first(self) -> None:
+        if not self.steps:  # Or workers have been sent some already.
+            self._planned = chain(list(islice(self._planned, 1)), self._planned)
+
+    def __iter__(self) -> "_Plan":
+        return self
+
+    def __next__(self) -> Any:
+        indices, step = next(self._planned)
+        self.steps.append(step)
+        return indices
+
+
+class _Counting:
+    """A `collate_fn` that also says how many samples it was given."""
+
+    def __init__(self, collate: Callable[[Any], Any]) -> None:
+        self._collate = collate
+
+    def __call__(self, samples: Any) -> Batch:
+        return Batch(self._collate(samples), len(samples))
+
+
+def _counted(loaded: Any) -> Batch:
+    return loaded if isinstance(loaded, Batch) else Batch(loaded, None)
+
+
+def _reseeding(indices: Iterable[Any], seed: int, workers: int) -> Iterator[Any]:
+    for number, batch in enumerate(indices):  # Workers take batches in turn.
+        yield randomness.Reseeding(batch, seed + number + 1) if number < workers else batch
+
+
+def _ending_together(rounds: Iterator[Round], ranks: int) -> Iterator[Round]:
+    """`rounds`, where the last one that every rank has also counts as an end."""
+    present = next(rounds, None)
+    while present is not None:
+        following = next(rounds, None)
+        is_ragged = following is not None and len(following.shares) < ranks
+        yield Round(present.shares, present.last or is_ragged)
+        present = following

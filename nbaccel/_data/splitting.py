@@ -1,0 +1,47 @@
+"""Cuts a list, a tensor or a dict of them into one consecutive part for each rank."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from nbaccel._runtime import nested
+from nbaccel.errors import ConfigError
+
+
+def part_for(inputs: Any, rank: int, ranks: int, pad: bool = False) -> Any:
+    """The first ranks get one item more. With `pad`, the others make it up with the last item."""
+    if isinstance(inputs, Mapping):
+        fields = nested.by_path(inputs, lambda value: not isinstance(value, Mapping))
+        lengths = {path: len(_sliceable(field)) for path, field in fields.items()}
+        if len(set(lengths.values())) > 1:
+            raise ConfigError(f"split_between_processes() needs values of one length: {lengths}.")
+        parts = (part_for(field, rank, ranks, pad) for field in fields.values())
+        return nested.with_leaves(inputs, parts, lambda value: not isinstance(value, Mapping))
+    each, extra = divmod(len(_sliceable(inputs)), ranks)
+    start = rank * each + min(rank, extra)
+    stop = start + each + (rank < extra)
+    repeats = [len(inputs) - 1] if pad and extra and rank >= extra else []
+    chosen = [*range(start, stop), *repeats]
+    if hasattr(inputs, "select") and hasattr(inputs, "features"):  # A Hugging Face dataset.
+        return inputs.select(chosen)
+    if not repeats:
+        return inputs[start:stop]
+    if isinstance(inputs, Tensor | np.ndarray):
+        return inputs[chosen]
+    items = [inputs[index] for index in chosen]
+    return tuple(items) if isinstance(inputs, tuple) else items
+
+
+def _sliceable(value: Any) -> Any:
+    if (
+        not hasattr(value, "__getitem__")
+        or isinstance(value, str)
+        or getattr(value, "ndim", 1) == 0
+    ):
+        raise TypeError(
+            "split_between_processes() takes a list, a tuple, a tensor, an array, a dataset or a "
+            f"dict of them, not a {type(value).__name__}."
+        )
+    return value

@@ -1,0 +1,18 @@
+"""Hands memory that is no longer used back to the device."""
+
+import gc
+from typing import Any
+
+import torch
+
+
+def release_memory(*objects: Any) -> list[None]:
+    """Free what nothing refers to any more. Returns a `None` to assign to each of `objects`."""
+    count = len(objects)
+    del objects
+    gc.collect()
+    if (device := torch.accelerator.current_accelerator()) is not None:
+        module = torch.get_device_module(device)
+        if getattr(module, "is_initialized", module.is_available)():
+            module.empty_cache()
+    return [None] * count

@@ -1,0 +1,80 @@
+"""The optimizer that `prepare` returns: it steps and clears only at the end of a window."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from torch.optim import Optimizer
+
+from nbaccel._data import loops
+from nbaccel._engine.accumulation import Accumulation
+from nbaccel._engine.precision import Precision
+from nbaccel._engine.updates import Slot
+
+
+def _forwarded(name: str) -> Any:
+    return property(
+        lambda self: getattr(self.optimizer, name),
+        lambda self, value: setattr(self.optimizer, name, value),
+    )
+
+
+class PreparedOptimizer(Optimizer):
+    """Other attributes are those of the user's `optimizer`."""
+
+    state = _forwarded("state")
+    param_groups = _forwarded("param_groups")
+    defaults = _forwarded("defaults")
+
+    def __init__(
+        self, optimizer: Optimizer, accumulation: Accumulation, precision: Precision
+    ) -> None:
+        self.optimizer = optimizer
+        self._slot, self._updates = Slot(optimizer), accumulation.updates
+        self._accumulation, self._precision = accumulation, precision
+        self._updates.slots.append(self._slot)
+        self.calls = 0
+        """How often `step` has been called."""
+        self.last_loop: loops.Loop | None = None
+        """The loader's loop in which `step` was last called."""
+
+    def _nbaccel_plain(self) -> Optimizer:
+        return self.optimizer
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ([self.optimizer], 0)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "optimizer":
+            raise AttributeError(name)
+        return getattr(self.optimizer, name)
+
+    def __repr__(self) -> str:
+        return repr(self.optimizer)
+
+    @property
+    def step_was_skipped(self) -> bool:
+        """Whether fp16 overflow cancelled the last update."""
+        return self._precision.skipped(self.optimizer)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        self.calls += 1
+        self.last_loop = loops.here().current
+        if self._accumulation.sync_gradients:
+            return self._updates.step(self._slot, closure)
+        loss = None if closure is None else closure()
+        self._slot.spent = False
+        return loss
+
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        given = {} if set_to_none is None else {"set_to_none": set_to_none}
+        self._updates.zero_grad(self._slot, **given)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.optimizer.add_param_group(param_group)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.optimizer.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(state_dict)

@@ -1,0 +1,163 @@
+"""Sorts the arguments of `prepare`, hands them to the strategy, and wraps what comes back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader
+from torch.utils.weak import WeakIdKeyDictionary
+
+from nbaccel._bigmodel.preparing import keeps_its_placement
+from nbaccel._data.loader import PreparedLoader
+from nbaccel._data.options import DataLoaderConfiguration
+from nbaccel._engine import models
+from nbaccel._engine.optimizer import PreparedOptimizer
+from nbaccel._engine.run import Run
+from nbaccel._engine.scheduler import PreparedScheduler
+from nbaccel._engine.strategy import Parts
+from nbaccel._runtime import handoff, recovery
+
+_ROLES: dict[str, Any] = {
+    "models": nn.Module,
+    "optimizers": Optimizer,
+    "schedulers": LRScheduler,
+    "loaders": DataLoader,
+}
+
+
+def _role(value: Any) -> str | None:
+    named = getattr(type(value), "_nbaccel_role", None)
+    return named or next((role for role, kind in _ROLES.items() if isinstance(value, kind)), None)
+
+
+def _unwrapped(value: Any) -> Any:
+    """`value` without the wrappers of any `Accelerator`, but with the user's own."""
+    while handoff.is_prepared(value) and (inner := value._nbaccel_plain()) is not value:
+        value = inner
+    return value
+
+
+@dataclass
+class Preparer:
+    run: Run
+    loading: DataLoaderConfiguration
+    scheduler_steps: int | None
+    """How far a scheduler advances for each update; `None`: once for each call."""
+    on_epoch_start: Callable[[], None] | None = None
+    _done: dict[int, tuple[Any, Any]] = field(default_factory=dict)
+    """Each object, prepared or as it was given, and what it was prepared as."""
+    _successors: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
+    """The parameter that a strategy has put in the place of each one that it replaced."""
+
+    def prepare(self, values: Sequence[Any], placements: Sequence[bool]) -> list[Any]:
+        new: dict[str | None, dict[int, tuple[Any, bool]]] = {role: {} for role in (*_ROLES, None)}
+        for value, place in zip(values, placements, strict=True):
+            if self.prepared(value) is None:
+                plain = _unwrapped(value)
+                new[_role(plain)].setdefault(id(plain), (plain, place))
+        for loader, place in new["loaders"].values():
+            self._note(loader, self._loader(loader, place), self.run.loaders)
+        if new["models"] or new["optimizers"] or new["schedulers"]:
+            given = [[value for value, _ in new[role].values()] for role in list(_ROLES)[:3]]
+            self._prepare_parts(*given, place=all(place for _, place in new["models"].values()))
+        return [value if (done := self.prepared(value)) is None else done for value in values]
+
+    def prepared(self, value: Any) -> Any:
+        """What `value` has been prepared as here, or `None`."""
+        entry = self._done.get(id(value)) or self._done.get(id(_unwrapped(value)))
+        return entry[1] if entry else None
+
+    def for_inference(self, model: nn.Module, place: bool) -> nn.Module:
+        """`model` on the device and in mixed precision, with nothing to reduce its gradients."""
+        strategy, plain = self.run.strategy, _unwrapped(model)
+        if (done := self.prepared(model)) is None:
+            if place and not keeps_its_placement(plain, 1):
+                plain.to(strategy.device)
+            done = models.with_precision(strategy.transform(plain), strategy.precision)
+            self._note(plain, done, self.run.models)
+        return done  # type: ignore[no-any-return]
+
+    def clear(self) -> None:
+        self._done.clear()
+        self._successors.clear()
+        self.run.clear()
+
+    def _note(self, given: Any, prepared: Any, kept: list[Any]) -> None:
+        kept.append(prepared)
+        self._done[id(given)] = self._done[id(prepared)] = given, prepared
+
+    def _loader(self, loader: DataLoader[Any], place: bool) -> PreparedLoader:
+        feed = partial(self.run.strategy.feed, non_blocking=self.loading.non_blocking)
+        return PreparedLoader(
+            loader,
+            self.run.communicator,
+            self.loading,
+            feed if place else iter,
+            self.on_epoch_start,
+        )
+
+    def _prepare_parts(
+        self, given: list[nn.Module], optimizers: list[Any], schedulers: list[Any], place: bool
+    ) -> None:
+        run, ranks = self.run, self.run.communicator.topology.world_size
+        placed = [keeps_its_placement(model, ranks) for model in given]
+        if place and any(placed):
+            for model, is_placed in zip(given, placed, strict=True):
+                if not is_placed:
+                    model.to(run.device)
+        before = [dict(model.named_parameters(remove_duplicate=False)) for model in given]
+        sizes = (loader.total_batch_size for loader in run.loaders)
+        size = next((size // ranks for size in sizes if size), None)
+        parts = Parts([*given], [*optimizers], [*schedulers], place and not any(placed), size)
+        parts = run.strategy.prepare(parts)
+        self._successors.update(_replaced(before, given))
+        for model, prepared in zip(given, parts.models, strict=True):
+            self._note(model, prepared, run.models)
+        for optimizer, inner in zip(optimizers, parts.optimizers, strict=True):
+            wrapped = PreparedOptimizer(inner, run.accumulation, run.strategy.precision)
+            self._note(optimizer, wrapped, run.optimizers)
+            self._done.setdefault(id(inner), (inner, wrapped))
+            if run.scaler is not None:
+                recovery.keep_in_step(inner, run.scaler)
+        for each in run.optimizers:
+            _follow_parameters(each.optimizer, self._successors)
+        for scheduler, inner in zip(schedulers, parts.schedulers, strict=True):
+            find = partial(self._optimizer_of, inner)
+            paced = PreparedScheduler(
+                inner, find, run.accumulation, run.communicator, self.scheduler_steps
+            )
+            self._note(scheduler, paced, run.schedulers)
+
+    def _optimizer_of(self, scheduler: Any) -> PreparedOptimizer | None:
+        found: PreparedOptimizer | None = self.prepared(getattr(scheduler, "optimizer", None))
+        return found
+
+
+def _replaced(before: list[dict[str, Any]], given: list[nn.Module]) -> dict[Tensor, Tensor]:
+    return {
+        old[name]: new
+        for old, model in zip(before, given, strict=True)
+        for name, new in model.named_parameters(remove_duplicate=False)
+        if name in old and old[name] is not new
+    }
+
+
+def _follow_parameters(optimizer: Optimizer, successors: WeakIdKeyDictionary) -> None:
+    """Point `optimizer` at the parameters that train, and move its state to where they are."""
+    for group in optimizer.param_groups:
+        for index, old in enumerate(group["params"]):
+            new = group["params"][index] = successors.get(old, old)
+            if new is not old and old in optimizer.state:
+                optimizer.state[new] = optimizer.state.pop(old)
+    misplaced = (
+        isinstance(value, Tensor) and value.ndim and value.device != parameter.device
+        for parameter, state in optimizer.state.items()
+        if isinstance(parameter, Tensor) and isinstance(state, dict)
+        for value in state.values()
+    )
+    if any(misplaced):
+        optimizer.load_state_dict(optimizer.state_dict())  # This knows which entries stay behind.

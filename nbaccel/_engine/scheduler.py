@@ -1,0 +1,95 @@
+"""The scheduler that `prepare` returns: it keeps pace with updates, alike on every rank."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
+
+from nbaccel._data import loops
+from nbaccel._engine.accumulation import Accumulation
+from nbaccel._engine.optimizer import PreparedOptimizer
+from nbaccel._runtime.communicator import Communicator
+
+
+class PreparedScheduler:
+    """Other attributes are those of the user's `scheduler`."""
+
+    scheduler: Any
+    _find_optimizer: Callable[[], PreparedOptimizer | None]
+    _accumulation: Accumulation
+    _communicator: Communicator
+    _per_update: int | None
+
+    def __init__(
+        self,
+        scheduler: Any,
+        find_optimizer: Callable[[], PreparedOptimizer | None],
+        accumulation: Accumulation,
+        communicator: Communicator,
+        per_update: int | None,
+    ) -> None:
+        """It advances `per_update` times for an update in a loader's loop; `None`: at each call."""
+        vars(self).update(
+            scheduler=scheduler,
+            _find_optimizer=find_optimizer,
+            _accumulation=accumulation,
+            _communicator=communicator,
+            _per_update=per_update,
+        )
+
+    def _nbaccel_plain(self) -> Any:
+        return self.scheduler
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ([self.scheduler], 0)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.scheduler, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.scheduler, name, value)
+
+    def step(self, *args: Any, **kwargs: Any) -> None:
+        if isinstance(self.scheduler, ReduceLROnPlateau):
+            self._step_on_metric(*args, **kwargs)
+            return
+        times = self._times()
+        # `step(epoch)` names its place outright.
+        for _ in range(min(times, 1) if args or kwargs else times):
+            if isinstance(self.scheduler, OneCycleLR):
+                _step_within_cycle(self.scheduler, *args, **kwargs)
+            else:
+                self.scheduler.step(*args, **kwargs)
+
+    def _times(self) -> int:
+        if self._per_update is None:
+            return 1
+        optimizer, loop = self._find_optimizer(), loops.here().current
+        if optimizer is not None and optimizer.last_loop is not None:
+            if not optimizer.last_loop.running and not self._accumulation.is_accumulating:
+                return 1  # At the end of an epoch.
+        elif optimizer is not None and optimizer.calls:
+            loop = None
+        is_waiting = not self._accumulation.sync_gradients
+        if is_waiting and (loop is not None or self._accumulation.is_accumulating):
+            return 0
+        if optimizer is not None and optimizer.step_was_skipped:
+            return 0
+        return 1 if loop is None else self._per_update
+
+    def _step_on_metric(self, metrics: Any, *args: Any, **kwargs: Any) -> None:
+        told = self._communicator.exchange("scheduler.step()", float(metrics))
+        mean = told[0] if len(set(told)) == 1 else sum(told) / len(told)
+        self.scheduler.step(mean, *args, **kwargs)
+
+
+def _step_within_cycle(scheduler: OneCycleLR, *args: Any, **kwargs: Any) -> None:
+    """Padding gives the ranks together a few more steps than the cycle was made for."""
+    if scheduler.last_epoch < scheduler.total_steps:
+        scheduler.step(*args, **kwargs)
+    if scheduler.last_epoch >= scheduler.total_steps:
+        # This is one step past the last rate, where a linear cycle has gone below zero.
+        for group in scheduler.optimizer.param_groups:
+            group["lr"] = group["min_lr"] if group["lr"] < 0 else group["lr"]
+        scheduler._last_lr = [group["lr"] for group in scheduler.optimizer.param_groups]

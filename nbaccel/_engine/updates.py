@@ -1,0 +1,126 @@
+"""What happens to gradients between the backward pass and the optimizer's step."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from nbaccel._engine.strategy import Strategy
+
+
+@dataclass(eq=False)
+class Slot:
+    """One optimizer, and the state of its parameters' gradients."""
+
+    optimizer: Optimizer
+    fresh: bool = False
+    """There has been a backward pass since its last step."""
+    finished: bool = False
+    """They are reduced and unscaled, and wait for the step."""
+    spent: bool = False
+    """They have been applied, and not cleared since."""
+    held: bool = False
+    """They are part of a window, so `zero_grad` has to wait."""
+    clearing_put_off: bool = False
+
+    def parameters(self) -> Iterator[Tensor]:
+        return (p for group in self.optimizer.param_groups for p in group["params"])
+
+
+def _distinct(parameters: Iterable[Tensor]) -> list[Tensor]:
+    return list({id(parameter): parameter for parameter in parameters}.values())
+
+
+class Updates:
+    def __init__(self, strategy: Strategy) -> None:
+        self._strategy = strategy
+        self.models: list[nn.Module] = []
+        self.slots: list[Slot] = []
+
+    def parameters(self) -> list[Tensor]:
+        owners: list[nn.Module | Slot] = [*self.models, *self.slots]
+        return _distinct(parameter for owner in owners for parameter in owner.parameters())
+
+    def before_backward(self, hold: bool) -> None:
+        self._update_scale()  # If gradients were unscaled and then never applied.
+        for slot in self.slots:
+            slot.fresh, slot.finished, slot.clearing_put_off = True, False, False
+            slot.held |= hold
+
+    def release(self) -> None:
+        """A window is over. An optimizer that did not step at its end can now be cleared."""
+        for slot in self.slots:
+            slot.held = False
+            if slot.clearing_put_off:
+                self.zero_grad(slot)
+
+    def zero_grad(self, slot: Slot, *args: Any, **kwargs: Any) -> None:
+        slot.clearing_put_off = slot.held and not slot.spent
+        if not slot.clearing_put_off:
+            slot.optimizer.zero_grad(*args, **kwargs)
+            slot.spent = False
+
+    def discard(self) -> None:
+        """Drop the gradients of a step that will not be finished."""
+        for parameter in self.parameters():
+            parameter.grad = None
+        for slot in self.slots:
+            vars(slot).update(vars(Slot(slot.optimizer)))
+        self._strategy.precision.update_scale()
+
+    def finish(self, slot: Slot) -> None:
+        if not slot.finished:
+            self._strategy.finish_gradients(slot.optimizer)
+            self._strategy.precision.unscale(slot.optimizer)
+            slot.finished = True
+
+    def finish_all(self, parameters: Iterable[Tensor]) -> None:
+        """Finish the optimizers of `parameters`. Of two that share one, the newer counts."""
+        waiting = set(map(id, parameters))
+        for slot in sorted(self.slots[::-1], key=lambda slot: not slot.finished):
+            if not waiting.isdisjoint(own := set(map(id, slot.parameters()))):
+                self.finish(slot)
+                waiting -= own
+
+    def unclipped_norm(self, parameters: list[Tensor], norm_type: float) -> Tensor:
+        norm = self._strategy.clip_grad_norm_(parameters, math.inf, norm_type)
+        return norm / self._strategy.precision.loss_scale()
+
+    def step(self, slot: Slot, closure: Callable[[], Any] | None) -> Any:
+        if closure is None:
+            self.finish(slot)
+        try:
+            result = self._strategy.step(slot.optimizer, closure and self._agreeing(slot, closure))
+        finally:
+            slot.fresh = slot.finished = slot.held = slot.clearing_put_off = False
+            slot.spent = True
+            if not any(other.finished for other in self.slots):
+                self._update_scale()
+        return result
+
+    def _agreeing(self, slot: Slot, closure: Callable[[], Any]) -> Callable[[], Any]:
+        """`closure` with one loss for all ranks, so that a line search goes one way on all."""
+        communicator = self._strategy.communicator
+
+        def evaluate() -> Any:
+            loss = closure()
+            self.finish(slot)
+            slot.finished = False
+            if communicator.topology.world_size == 1 or loss is None:
+                return loss
+            if isinstance(loss, Tensor):
+                return communicator.all_reduce(loss) / communicator.topology.world_size
+            return sum(losses := communicator.exchange("optimizer.step()", loss)) / len(losses)
+
+        return evaluate
+
+    def _update_scale(self) -> None:
+        if (change := self._strategy.precision.update_scale()) is None:
+            return
+        # Another optimizer's gradients may still carry the old scale.
+        waiting = (slot for slot in self.slots if slot.fresh and not slot.finished)
+        if scaled := _distinct(p for slot in waiting for p in slot.parameters()):
+            self._strategy.scale_gradients(scaled, change)

@@ -1,0 +1,11 @@
+"""Turns on torch's own check that the ranks' raw collective calls agree."""
+
+import os
+
+import torch.distributed as dist
+
+
+def enable() -> None:
+    """Make groups created from now on compare each call's name, shapes and dtypes first."""
+    os.environ["TORCH_DISTRIBUTED_DEBUG"] = "DETAIL"  # `init_process_group` may read it again.
+    dist.set_debug_level(dist.DebugLevel.DETAIL)

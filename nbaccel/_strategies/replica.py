@@ -1,0 +1,231 @@
+"""One rank's copy of a model, whose gradients are averaged however they were computed."""
+
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from nbaccel._engine.models import Route
+from nbaccel._engine.options import DistributedDataParallelKwargs
+from nbaccel._engine.precision import Precision
+from nbaccel._runtime import collectives, nested
+from nbaccel._runtime.communicator import Communicator
+from nbaccel._strategies import hooks
+from nbaccel.errors import ConfigError
+
+_NOT_FOR_TORCH = ("comm_hook", "comm_wrapper", "comm_state_option")
+_IGNORED = "_ddp_params_and_buffers_to_ignore"
+
+_newest: WeakValueDictionary[int, "Replica"] = WeakValueDictionary()
+
+
+class _Entrance(nn.Module):
+    """What DDP wraps, so that it can run any of the model's methods."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        setattr(self, _IGNORED, [f"model.{name}" for name in getattr(model, _IGNORED, ())])
+
+    def forward(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return call(*args, **kwargs)
+
+
+class Replica(Route):
+    """DDP reduces during the backward pass. What it cannot see is reduced before the update."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        precision: Precision,
+        communicator: Communicator,
+        options: DistributedDataParallelKwargs,
+    ) -> None:
+        super().__init__(model, precision)
+        self._communicator, self._options = communicator, options
+        self._local = False
+        self._passes, self._was_reduced = 0, False
+        self._passes_at_update: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
+        self.ddp: DistributedDataParallel | None = None
+        if earlier := _newest.get(id(model)):
+            earlier._retire()
+        _newest[id(model)] = self
+        self._require_same_model()
+        self._build()
+
+    def _require_same_model(self) -> None:
+        mine = [(name, tuple(p.shape), p.requires_grad) for name, p in self._named()]
+        told = self._communicator.exchange("prepare()", [entry[1:] for entry in mine])
+        if any(each != told[0] for each in told):
+            pairs = enumerate(zip(*told, strict=False))
+            at = next((n for n, entries in pairs if len(set(entries)) > 1), min(map(len, told)))
+            rows = (
+                f"shape {each[at][0]}, requires_grad={each[at][1]}" if at < len(each) else "none"
+                for each in told
+            )
+            name = mine[at][0] if at < len(mine) else f"parameter {at}"
+            raise collectives.refuse("prepare()", name, "the ranks built different models.", rows)
+
+    def _named(self) -> list[tuple[str, nn.Parameter]]:
+        ignored = getattr(self.model, _IGNORED, ())
+        named = [(name, p) for name, p in self.model.named_parameters() if name not in ignored]
+        if lazy := [name for name, p in named if nn.parameter.is_lazy(p)]:
+            raise ConfigError(f"{lazy[0]} has no shape yet. Run the model once before prepare().")
+        return named
+
+    def _build(self) -> None:
+        named = self._named()
+        self._names = [name for name, p in named if p.requires_grad]
+        self._tracked = [p for _, p in named if p.requires_grad]
+        self._frozen = [p for _, p in named if not p.requires_grad]
+        if not self._tracked:
+            return
+        arguments = {k: v for k, v in self._options.to_kwargs().items() if k not in _NOT_FOR_TORCH}
+        arguments.setdefault("gradient_as_bucket_view", True)
+        places = {p.device for _, p in named}
+        if len(places) == 1 and self._communicator.device.type != "cpu":
+            arguments["device_ids"] = [p for p in places if p.type != "cpu"] or None
+        with warnings.catch_warnings():
+            # Its successor is not in every torch that we run on, and means something else.
+            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
+            self.ddp = DistributedDataParallel(_Entrance(self.model), **arguments)
+        hooks.register(self.ddp, self._options)
+
+    def _retire(self) -> None:
+        """Take this reducer's hooks off the parameters."""
+        if self.ddp is not None:
+            self.ddp._remove_autograd_hooks()
+        self.ddp = None
+
+    def attribute(self, name: str) -> Any:
+        # What code written for a bare DDP module reaches for.
+        if name == "module":
+            return self.model
+        if name == "no_sync":
+            return self.no_sync
+        if self.ddp is None or name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.ddp, name)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        before, self._local = self._local, True
+        try:
+            yield
+        finally:
+            self._local = before
+
+    def forward(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self.ddp is not None and self.ddp.process_group is not dist.group.WORLD:
+            self._retire()
+            self._communicator.barrier("forward()")  # Makes the new group, if no one has.
+            self._build()
+        trains = torch.is_grad_enabled()
+        # DDP would wait for ever for a parameter that has been frozen since `prepare`.
+        ddp = self.ddp if not trains or all(p.requires_grad for p in self._tracked) else None
+        if trains and (ddp is not None or any(p.requires_grad for p in self._tracked)):
+            self._passes += 1
+            self._was_reduced = ddp is not None and not self._local
+        if ddp is None:
+            return self.cast(call, *args, **kwargs)
+        if trains:
+            self._require_all_used()
+        ddp.require_backward_grad_sync = not self._local
+        return ddp(self.cast, call, *args, **kwargs)
+
+    def method(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # Only its result shows whether this is training. `save_pretrained` on one rank is not.
+        result = self.cast(call, *args, **kwargs)
+        if not torch.is_grad_enabled() or all(t.grad_fn is None for t in nested.tensors(result)):
+            return result
+        # DDP copies rank 0's buffers, which autograd may have saved by now.
+        with torch.autograd._unsafe_preserve_version_counter(tuple(self.model.buffers())):
+            return self.forward(lambda: result)
+
+    def _require_all_used(self) -> None:
+        assert self.ddp is not None
+        try:
+            self.ddp._check_reducer_finalized()
+        except RuntimeError as error:
+            found = re.search(r"did not receive grad for rank \d+:([\d ]*)", str(error))
+            names = [self._names[int(index)] for index in found[1].split()] if found else []
+            names = names or [
+                n for n, p in zip(self._names, self._tracked, strict=True) if p.grad is None
+            ]
+            more = f" and {len(names) - 20} more" if len(names) > 20 else ""
+            raise RuntimeError(
+                f"These parameters got no gradient on rank {self._communicator.topology.rank}, so "
+                f"the ranks cannot average theirs: {', '.join(names[:20])}{more}.\n"
+                "Freeze them with `requires_grad_(False)`. If only some steps use them, pass "
+                "`kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True)]` "
+                "to Accelerator."
+            ) from None
+
+    def finish(self, optimizer: Optimizer) -> None:
+        """Average the gradients that DDP has not: those of `model.encoder(x)`, for instance."""
+        if self._local:
+            return
+        is_seen = self._was_reduced and self._passes != self._passes_at_update.get(optimizer, 0)
+        self._passes_at_update[optimizer] = self._passes
+        if self.ddp is not None:
+            self._require_all_used()
+        missed = [p for p in self._frozen + ([] if is_seen else self._tracked) if p.requires_grad]
+        if missed:
+            own = {id(p) for group in optimizer.param_groups for p in group["params"]}
+            if missed := [p for p in missed if id(p) in own]:
+                self._average(missed)
+
+    @torch.no_grad()
+    def _average(self, parameters: list[nn.Parameter]) -> None:
+        communicator = self._communicator
+        mine = [None if p.grad is None else p.grad.is_sparse for p in parameters]
+        told = communicator.exchange("optimizer.step()", mine)
+        kinds: dict[torch.dtype, list[tuple[Tensor, bool]]] = {}
+        for parameter, forms in zip(parameters, zip(*told, strict=True), strict=True):
+            if set(forms) != {None}:
+                kinds.setdefault(parameter.dtype, []).append((parameter, any(forms)))
+        for group in kinds.values():
+            dense = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p, _ in group]
+            flat = torch.cat([gradient.reshape(-1) for gradient in dense]) / len(told)
+            means = communicator.all_reduce(flat).split([gradient.numel() for gradient in dense])
+            for (parameter, is_sparse), gradient, mean in zip(group, dense, means, strict=True):
+                gradient.copy_(mean.view(gradient.shape))
+                parameter.grad = gradient.to_sparse(1) if is_sparse else gradient
+
+    def bucket_order(self) -> list[int] | None:
+        """The order that DDP settles on after its first step. Every rank calls this.
+
+        With three ranks or more, the rounding of a sum depends on its place in a bucket.
+        """
+        ddp = self.ddp
+        if ddp is None or self._communicator.topology.world_size < 3 or ddp.static_graph:
+            return None
+        ddp._has_rebuilt_buckets |= ddp.reducer._rebuild_buckets()
+        if not ddp._has_rebuilt_buckets or any(getattr(m, "sparse", 0) for m in ddp.modules()):
+            return None
+        numbers = {id(parameter): number for number, parameter in enumerate(self._tracked)}
+        buckets = ddp.reducer._get_zeros_like_grad_buckets()
+        return [numbers[id(parameter)] for bucket in buckets for parameter in bucket.parameters()]
+
+    def adopt_bucket_order(self, order: list[int] | None) -> None:
+        """Have DDP see gradients arrive in `order` once, as it did in the run that was saved."""
+        ddp = self.ddp
+        if ddp is None or ddp._has_rebuilt_buckets or len(order or ()) != len(self._tracked):
+            return
+        if ddp.find_unused_parameters or not all(p.requires_grad for p in self._tracked):
+            return
+        with torch.enable_grad():
+            self.forward(lambda: None)
+            for number in order or ():
+                parameter = self._tracked[number]
+                parameter.backward(torch.zeros_like(parameter))
+        for parameter in self._tracked:
+            parameter.grad = None

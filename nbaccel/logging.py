@@ -1,0 +1,51 @@
+"""A logger that speaks on rank 0 only, unless told otherwise."""
+
+import logging
+import os
+from typing import Any
+
+from nbaccel._runtime import topology
+
+__all__ = ["MultiProcessAdapter", "get_logger"]
+
+
+class MultiProcessAdapter(logging.LoggerAdapter):  # type: ignore[type-arg]
+    """Its methods take `main_process_only=False`, and `in_order=True` to log rank after rank."""
+
+    def __init__(self, logger: logging.Logger, extra: dict[str, Any] | None = None) -> None:
+        super().__init__(logger, extra or {})
+        self._warned: set[str] = set()
+
+    def process(self, msg: Any, kwargs: Any) -> tuple[Any, Any]:
+        return msg, {**kwargs, "extra": {**(self.extra or {}), **(kwargs.get("extra") or {})}}
+
+    def log(self, level: int, msg: object, *args: object, **kwargs: Any) -> None:
+        in_order = kwargs.pop("in_order", False)
+        main_only = kwargs.pop("main_process_only", not in_order)
+        kwargs["stacklevel"] = kwargs.get("stacklevel", 1) + 1
+        me = topology.current()
+        if main_only or not in_order:
+            if me.rank == 0 or not main_only:
+                super().log(level, msg, *args, **kwargs)
+            return
+        from nbaccel._strategies.registry import communicator
+
+        # Whatever its level: scripts often set another on rank 0 than on the rest.
+        for rank in range(me.world_size):
+            if rank == me.rank:
+                super().log(level, msg, *args, **kwargs)
+            communicator().barrier("log(in_order=True)")
+
+    def warning_once(self, msg: object, *args: object, **kwargs: Any) -> None:
+        """`warning`, unless this logger has given the same one before."""
+        if (key := repr((msg, args))) not in self._warned:
+            self._warned.add(key)
+            self.warning(msg, *args, **{"stacklevel": 2, **kwargs})
+
+
+def get_logger(name: str, log_level: str | None = None) -> MultiProcessAdapter:
+    """The logger called `name`. `log_level` defaults to the variable `NBACCEL_LOG_LEVEL`."""
+    logger = logging.getLogger(name)
+    if level := log_level or os.environ.get("NBACCEL_LOG_LEVEL"):
+        logger.setLevel(level.upper())
+    return MultiProcessAdapter(logger)
