@@ -99,5 +99,15 @@ def __getattr__(name: str) -> Any:
     return value
 
 
+def load_ipython_extension(shell: Any) -> None:
+    """Called by `%load_ext nbaccel`."""
+    _import_module("nbaccel.magics").load_ipython_extension(shell)
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    """Called by `%unload_ext nbaccel` and `%reload_ext nbaccel`."""
+    _import_module("nbaccel.magics").unload_ipython_extension(shell)
+
+
 def __dir__() -> list[str]:
     return sorted({*globals(), *_HOMES})

@@ -12,7 +12,7 @@ from nbaccel._display.live import Live
 from nbaccel._display.merge import Merger, name_ranks
 from nbaccel._display.reports import Metrics, Progress
 from nbaccel._display.transcript import Anchor, Item, Labels, Line, Transcript
-from nbaccel._runtime.events import ClearOutput, Display, Event, Output
+from nbaccel._runtime.events import ClearOutput, Display, Event, Note, Output
 
 _HOLD_SECONDS = 0.5
 """How long one rank's output waits to see whether the others say the same."""
@@ -43,6 +43,7 @@ class View:
         self._buffers: dict[tuple[int, str], LineBuffer] = defaultdict(LineBuffer)
         self._recent: dict[int, deque[str]] = defaultdict(lambda: deque(maxlen=20))
         self._results: list[tuple[int, Display]] = []
+        self._notes: set[str] = set()
         self._status: str | None = None
         self._writes = Budget(per_second=10, burst=10)
 
@@ -59,6 +60,9 @@ class View:
                 self._add_display(rank, event)
             case ClearOutput():
                 self._add(rank, event, event)
+            case Note(text) if text not in self._notes:
+                self._notes.add(text)
+                self.note(text)
             case Progress():
                 if self._live.bars.update(rank, event):
                     self._anchor(rank, event.key, partial(self._live.place_bar, event.key))

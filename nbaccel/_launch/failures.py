@@ -20,7 +20,11 @@ _PEER_WENT_AWAY = re.compile(
     r"|Socket (unexpectedly )?closed|Timed out waiting 1ms|remote process exited|was aborted",
     re.IGNORECASE,
 )
-_PLUMBING = (f"{os.sep}IPython{os.sep}", "<frozen importlib")
+_PLUMBING = (
+    f"{os.sep}IPython{os.sep}",
+    "<frozen importlib",
+    os.path.join("asyncio", "base_events.py"),
+)
 _FILE_LINE = re.compile(r'File "(Cell In\[\d*\])"')
 _LONGEST = 20_000
 

@@ -101,7 +101,7 @@ class WorkerGroup:
                     handle.process.kill()
                 handle.send(Stop())
             activity, moved_at = None, time.monotonic()
-            while any(handle.alive for handle in self.handles) and keep_waiting():
+            while not self._has_ended() and keep_waiting():
                 self.pump(show, 0.05)
                 if time.monotonic() - moved_at > (_IDLE_SECONDS if activity else 0.5):
                     if activity == (activity := self._activity()):
@@ -127,21 +127,24 @@ class WorkerGroup:
             if handle.busy and not (handle.snapshots and handle.snapshots[-1].interrupted):
                 handle.process.kill()
             handle.send(Stop())
-        self._wait(show, 0.3)
-        if any(handle.alive for handle in self.handles):
+        self.wait(show, 0.3, self._has_ended)
+        if not self._has_ended():
             self.lingers = True
             thread = threading.Thread(target=self._linger, name="nbaccel cleanup", daemon=True)
             _lingering[:] = [*filter(threading.Thread.is_alive, _lingering), thread]
             thread.start()
 
-    def _wait(self, show: Show, seconds: float) -> None:
+    def wait(self, show: Show | None, seconds: float, until: Callable[[], bool]) -> None:
         deadline = time.monotonic() + seconds
-        while any(handle.alive for handle in self.handles) and time.monotonic() < deadline:
+        while not until() and time.monotonic() < deadline:
             self.pump(show, 0.05)
+
+    def _has_ended(self) -> bool:
+        return not any(handle.alive for handle in self.handles)
 
     def _linger(self) -> None:
         try:
-            self._wait(_ignore, _GRACE_SECONDS)
+            self.wait(_ignore, _GRACE_SECONDS, self._has_ended)
         finally:
             self.close()
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +35,7 @@ def install() -> None:
 def meet_at(address: Address) -> None:
     global _place
     _place = _Place(address)
+    os.environ["MASTER_PORT"] = str(address.port)
 
 
 @functools.wraps(_torch_init)

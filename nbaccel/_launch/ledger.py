@@ -1,9 +1,12 @@
 """Remembers which objects both the kernel and a rank have, so that they travel by reference."""
 
+import itertools
 import weakref
 from collections.abc import Callable, Collection
 from types import FunctionType
 from typing import Any
+
+_new_tokens = itertools.count()
 
 
 def is_definition(value: object) -> bool:
@@ -22,7 +25,14 @@ class Ledger:
         self._tokens: dict[int, int] = {}
         self._pinned: set[int] = set()
 
+    def enter(self, value: Any) -> int:
+        """The token of `value`, which is made if it has none. Only the kernel makes tokens."""
+        if (token := self.token(value)) is None:
+            self.add(token := next(_new_tokens), value)
+        return token
+
     def add(self, token: int, value: Any) -> None:
+        self.forget(token)
         reference: Callable[[], Any] = lambda: value  # noqa: E731
         if not is_definition(value):
             try:

@@ -2,12 +2,12 @@
 
 import copyreg
 import functools
-import itertools
 import marshal
 import mmap
 import os
 import pickle
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Any
@@ -25,7 +25,6 @@ from nbaccel._runtime import handoff, sources
 from nbaccel._runtime.capacity import available_memory
 from nbaccel.errors import TransferError
 
-_tokens = itertools.count()
 _Cached = type(functools.lru_cache(len))
 
 
@@ -77,7 +76,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         try:
             self.dump(value)
         except _Refusal as refusal:
-            path = paths.path_to(refusal.value, label, value)
+            path = paths.path_to(refusal.value, {label: value})
             raise TransferError(paths.explain(path, refusal.value, refusal.error)) from None
         except MemoryError as error:
             raise _too_large([label], error) from None
@@ -186,12 +185,9 @@ class ToRanks(Packer):
         self.introduced[id(value)] = value
 
     def finish(self) -> Parcel:
-        entries = {next(_tokens): value for value in self.introduced.values()}
+        entries = {self.ledger.enter(value): value for value in self.introduced.values()}
         self.dump(entries)  # only references, since the pickler remembers what it has packed
-        parcel = super().finish()
-        for token, value in entries.items():
-            self.ledger.add(token, value)
-        return parcel
+        return super().finish()
 
     def reduce_definition(self, value: Any) -> Any:
         reduced = super().reduce_definition(value)
@@ -224,11 +220,16 @@ class ToKernel(Packer):
     def __init__(self, ledger: Ledger) -> None:
         super().__init__()
         self._ledger = ledger
-        self._current: tuple[str, Any] = ("", None)
+        self._roots: Mapping[str, Any] = {}
 
     def add(self, label: str, value: Any) -> None:
-        self._current = (label, value)
+        self._roots = {label: value}
         super().add(label, value)
+
+    def add_variables(self, values: Mapping[str, Any]) -> None:
+        """Pack one dict, whose parts errors will call by their keys."""
+        self._roots = values
+        super().add(", ".join(values), values)
 
     def reduce_definition(self, value: Any) -> Any:
         # By value, it would rebind the methods of the kernel's own class to a copy of its globals.
@@ -244,5 +245,5 @@ class ToKernel(Packer):
         return handoff.plain(value)
 
     def refuse(self, value: Any, error: Exception) -> Any:
-        path = paths.path_to(value, *self._current)
+        path = paths.path_to(value, self._roots)
         return LeftBehind(path, type(value).__name__, str(error)).__reduce__()

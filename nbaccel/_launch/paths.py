@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -21,9 +21,9 @@ def explain(path: str, value: Any, error: Exception) -> str:
     )
 
 
-def path_to(target: Any, label: str, root: Any) -> str:
-    """The shortest expression that leads from `root`, known as `label`, to `target`."""
-    seen, waiting = {id(root)}, deque([(label, root)])
+def path_to(target: Any, roots: Mapping[str, Any]) -> str:
+    """The shortest expression that leads from one of the named `roots` to `target`."""
+    seen, waiting = set(map(id, roots.values())), deque(roots.items())
     while waiting and len(seen) < _SEARCH_LIMIT:
         path, value = waiting.popleft()
         if value is target:
@@ -33,7 +33,7 @@ def path_to(target: Any, label: str, root: Any) -> str:
                 if id(child) not in seen:
                     seen.add(id(child))
                     waiting.append((child_path, child))
-    return f"a part of {label}"
+    return f"a part of {', '.join(roots)}"
 
 
 def _parts(path: str, value: Any) -> Iterator[tuple[str, Any]]:

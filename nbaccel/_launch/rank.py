@@ -4,9 +4,10 @@ import os
 import queue
 import signal
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -32,6 +33,8 @@ from nbaccel._launch.protocol import (
 from nbaccel._runtime import events
 from nbaccel._runtime.topology import Topology
 
+T = TypeVar("T")
+
 
 class Rank:
     """What a task is given to work with."""
@@ -47,8 +50,7 @@ class Rank:
         self.topology, self.device, self.module = topology, device, module
         self.namespace: dict[str, Any] = vars(module)
         self.ledger = Ledger()
-        self.kept: dict[type, Any] = {}
-        """What tasks keep between them, by its class."""
+        self.kept: dict[object, object] = {}
         self.released = False
         """Whether its process groups have been broken."""
         self._channel, self._ambient = channel, like
@@ -127,6 +129,12 @@ class Rank:
         if (text := self._replies.get()) is None:
             raise EOFError("input() was called in a rank, but nobody can type here")
         return text
+
+    def own(self, kind: Callable[["Rank"], T]) -> T:
+        """This rank's one object of `kind`, which tasks keep between them."""
+        if kind not in self.kept:
+            self.kept[kind] = kind(self)
+        return cast(T, self.kept[kind])
 
     def follow(self, now: ambient.Ambient) -> None:
         """Take over what has changed in the kernel's process since the last task."""

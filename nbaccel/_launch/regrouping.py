@@ -120,8 +120,9 @@ def track_replicated_modules() -> None:
     torch.nn.modules.module.register_module_module_registration_hook(note)
 
 
-def replicated_modules() -> list[DistributedDataParallel]:
-    gc.collect()  # ranks must agree on which are alive, and DDP modules are in cycles
+def replicated_modules(collect: bool = True) -> list[DistributedDataParallel]:
+    if collect:
+        gc.collect()  # ranks must agree on which are alive, and DDP modules are in cycles
     return [module for module in _creation_order if "reducer" in vars(module)]
 
 

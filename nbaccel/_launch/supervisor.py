@@ -52,7 +52,9 @@ class Supervisor:
         self.places: dict[int, Place] = {}
         """Where each rank was when the task went wrong."""
         self.intervened = False
-        """Whether the ranks were interrupted, and so may have stopped at different points."""
+        """Whether a task has gone wrong, so that the ranks may have stopped at different points."""
+        self.cut_short = False
+        """Whether any rank had not finished by itself."""
         self._handles: list[Handle] = []
         self._waiting_since: dict[int, tuple[object, float]] = {}
         self._probed = 0.0
@@ -86,6 +88,19 @@ class Supervisor:
         if trouble := meeting.trouble_elsewhere():
             raise RankError(trouble)
         return values
+
+    def finish_earlier_task(self, ranks: Collection[int]) -> None:
+        """Wait, until an interrupt, for ranks that outlasted the cell that they were running."""
+        self._handles = [self.group[rank] for rank in ranks]
+        while self._busy and not self.keyboard.interrupts:
+            # The ranks that they would meet in a collective have long left it.
+            if any(len(diagnosis.waited(list(h.snapshots))) > 1 for h in self._busy):
+                self.release()
+                for handle in self._busy:
+                    handle.snapshots.clear()
+            self._answer_question()
+            self._probe(every=_PROBE_EVERY)
+            self.pump(_TICK)
 
     def stop(self) -> list[int]:
         """Let the ranks end as programs do. Returns those that had to be killed instead."""
@@ -264,6 +279,7 @@ class Supervisor:
         deadline = max((since or time.monotonic()) + _UNWINDING, time.monotonic() + 0.4)
         allowed = 1 if isinstance(error, KeyboardInterrupt) else self.keyboard.interrupts
         for handle in self._busy:
+            self.cut_short = True
             handle.snapshots.clear()
             handle.send(Interrupt())
         released = False

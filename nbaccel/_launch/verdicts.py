@@ -149,7 +149,11 @@ def stacks(places: Mapping[int, Place]) -> str:
 
 
 def interrupted(places: Mapping[int, Place]) -> KeyboardInterrupt:
-    error = KeyboardInterrupt(f"the ranks were at:\n{diagnosis.table(places)}")
+    return interruption(f"the ranks were at:\n{diagnosis.table(places)}")
+
+
+def interruption(message: str) -> KeyboardInterrupt:
+    error = KeyboardInterrupt(message)
     vars(error)["_render_traceback_"] = _Rendering(error)
     return error
 
@@ -166,7 +170,7 @@ class _Rendering:
 
 def extend(error: E, text: str) -> E:
     """Add a paragraph to the error's message."""
-    error.args = (f"{error}\n{text}",)
+    error.args = (f"{error}\n{text}".strip(),)
     if isinstance(error, KeyboardInterrupt):
         vars(error)["_render_traceback_"] = _Rendering(error)
     return error

@@ -36,6 +36,13 @@ class ClearOutput(Event):
     wait: bool = False
 
 
+@dataclass(frozen=True)
+class Note(Event):
+    """A message from nbaccel itself. However many ranks send it, a cell shows it once."""
+
+    text: str
+
+
 Sink = Callable[[Event], None]
 
 _sink: Sink | None = None

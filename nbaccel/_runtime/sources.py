@@ -9,6 +9,7 @@ import sysconfig
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from types import FrameType
+from typing import Any
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 
@@ -82,7 +83,20 @@ def _execution_count(filename: str) -> int | None:
     ipython = sys.modules.get("IPython")
     shell = ipython.get_ipython() if ipython else None
     counts: Mapping[str, int] = getattr(getattr(shell, "compile", None), "_filename_map", {})
-    return counts.get(filename)
+    if filename in counts or shell is None:
+        return counts.get(filename)
+    # IPython 7, as on Colab, keeps no such map, but has each cell's text in its history.
+    entry: Any = linecache.cache.get(filename, ())
+    if len(entry) != 4 or entry[1] is not None:
+        return None
+    text, history = "".join(entry[2]).strip(), shell.history_manager.input_hist_parsed
+    return next((n for n in range(len(history) - 1, 0, -1) if history[n].strip() == text), None)
+
+
+def running_cell() -> str:
+    """The label of the cell that this thread is running."""
+    labels = (label(frame.filename) for frame in stack(sys._getframe()))
+    return next((each for each in labels if each.startswith("Cell In[")), "Cell In[]")
 
 
 def collect(filenames: Iterable[str]) -> dict[str, Source]:

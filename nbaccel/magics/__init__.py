@@ -1,1 +1,20 @@
-"""The IPython extension: %%distributed, %nbaccel and the configuration widget."""
+"""The IPython extension: `%%distributed`, `%nbaccel` and the configuration widget."""
+
+from typing import Any
+
+__all__ = ["load_ipython_extension", "unload_ipython_extension"]
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """Called by `%load_ext nbaccel`. It starts the fork server, and no rank."""
+    from nbaccel._launch import forks
+    from nbaccel.magics import _commands
+
+    forks.prewarm()
+    shell.register_magics(_commands.Commands(shell))
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    """The ranks live on, so that `%reload_ext` loses nothing. `%nbaccel stop` ends them."""
+    for kind, name in (("cell", "distributed"), ("line", "nbaccel")):
+        shell.magics_manager.magics[kind].pop(name, None)

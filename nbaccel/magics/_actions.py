@@ -1,0 +1,81 @@
+"""What each magic command does with its options."""
+
+from argparse import Namespace
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.display import display
+
+from nbaccel._display import surface
+from nbaccel.magics import _control, _options, _status
+from nbaccel.magics._session import Code, Session
+
+
+def _ranks(session: Session, option: str, text: str) -> list[int]:
+    return _options.ranks(option, text, session.group.ranks, session.group.meeting.world_size)
+
+
+def _one_rank(session: Session, option: str, text: str) -> int:
+    if len(ranks := _ranks(session, option, text)) != 1:
+        raise UsageError(f"{option} is {text!r}. It takes one rank of this machine.")
+    return ranks[0]
+
+
+def run_cell(shell: Any, options: Namespace, line: str, body: str) -> None:
+    code = Code(shell, line, body)
+    session = _control.ensure(shell, options.num_processes, options.mixed_precision)
+    show = [] if options.show == "none" else _ranks(session, "--show", options.show)
+    session.run(code, _ranks(session, "--ranks", options.ranks), show)
+
+
+def start(shell: Any, options: Namespace) -> None:
+    session = _control.ensure(shell, options.num_processes, options.mixed_precision)
+    surface.current().note(f"Running: {_status.heading(session)}")
+
+
+def restart(shell: Any, options: Namespace) -> None:
+    session = _control.restart(shell, options.num_processes, options.mixed_precision)
+    surface.current().note(f"Restarted: {_status.heading(session)}")
+
+
+def stop(_shell: Any, _: Namespace) -> None:
+    was_running = _control.running() is not None
+    _control.stop()
+    surface.current().note("Stopped the ranks." if was_running else "No ranks are running.")
+
+
+def status(_shell: Any, _: Namespace) -> None:
+    display(_status.of(_control.running()))
+
+
+def config(_shell: Any, _: Namespace) -> None:
+    from nbaccel.magics._widget import config_widget
+
+    display(config_widget())
+
+
+def push(_shell: Any, options: Namespace) -> None:
+    names, session = _options.names(options.names), _control.require()
+    session.push(names, _ranks(session, "--ranks", options.ranks))
+
+
+def pull(_shell: Any, options: Namespace) -> None:
+    names, session = _options.names(options.names), _control.require()
+    if options.all or options.rank == "all":
+        session.pull(names, session.group.ranks, as_list=True)
+    elif options.rank is not None:
+        session.pull(names, [_one_rank(session, "--rank", options.rank)], as_list=False)
+    else:
+        first, rank = session.group.ranks[0], session.health.first_free()
+        session.pull(names, [rank], as_list=False)
+        if rank != first:
+            surface.current().note(f"Pulled from rank {rank}, since rank {first} cannot answer.")
+
+
+def stacks(_shell: Any, _: Namespace) -> None:
+    print(_control.require().stacks())
+
+
+def debug(_shell: Any, options: Namespace) -> None:
+    session = _control.require()
+    session.debug(None if options.rank is None else _one_rank(session, "the rank", options.rank))

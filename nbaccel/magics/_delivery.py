@@ -1,0 +1,224 @@
+"""Packs the variables that ranks lack, with the parts that they already have as references."""
+
+import sys
+from collections.abc import Collection, Hashable, Mapping
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from nbaccel._launch.ledger import Ledger, is_definition
+from nbaccel._launch.packing import ToRanks
+from nbaccel._launch.supervisor import Supervisor
+from nbaccel.errors import TransferError
+from nbaccel.magics import _fingerprints
+from nbaccel.magics._receiving import Change, Receive
+from nbaccel.magics._sharing import Need, Sharing
+
+# What two objects commonly share without its having a name of its own.
+_PARTS = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer, torch.utils.data.Dataset)
+
+
+class Courier:
+    """Brings ranks up to date with the kernel."""
+
+    def __init__(self, sharing: Sharing, ledger: Ledger) -> None:
+        self.sharing, self.ledger = sharing, ledger
+        self.as_entered: dict[int, Hashable] = {}
+        """By token, how each tensor and model stood when the ranks got it."""
+        self._editions: dict[str, tuple[object, int]] = {}
+
+    def deliver(
+        self,
+        cell: Supervisor,
+        ranks: Collection[int],
+        required: Collection[str],
+        optional: Collection[str] = (),
+        also_assigned: Collection[str] = (),
+    ) -> None:
+        """Send what `ranks` lack of these names. Optional ones that cannot travel are left out.
+
+        So are those that the cell also assigns, such as `f` in `if main: f = open(...)`.
+        """
+        named = self.sharing.variables_by_address()
+        self.ledger.release_all_but(named)
+        self.as_entered = {t: state for t, state in self.as_entered.items() if t in self.ledger}
+        order = _Order(self, ranks, named, set(required), {*optional, *self.sharing.lasting})
+        order.forgiven = also_assigned
+        lacking: dict[int, frozenset[int]] = dict.fromkeys(ranks, frozenset())
+        # A rank may have dropped an object that the parcel only refers to, and then says so.
+        while tasks := order.pack(lacking):
+            answers = cell.run(tasks)
+            for rank in [rank for rank, tokens in answers.items() if not tokens]:
+                self.sharing.sent(rank, [change.name for change in tasks[rank].changes])
+            lacking = {rank: lacking[rank] | tokens for rank, tokens in answers.items() if tokens}
+
+    def enter_parameters(self, model: torch.nn.Module) -> dict[str, int]:
+        """Tokens by parameter name, for a model of which the ranks have the original."""
+        tokens = {path: self.ledger.enter(each) for path, each in model.named_parameters()}
+        self.as_entered.update(
+            {t: _fingerprints.of_tensors(self.ledger[t]) for t in tokens.values()}
+        )
+        return tokens
+
+    def submodules(self, names: Collection[str], attributes: Collection[str]) -> tuple[str, ...]:
+        """Those that the code reaches through a package: `import a.b` binds only `a`."""
+        values = [self.sharing.namespace.get(name) for name in names]
+        found = [value.__name__ for value in values if isinstance(value, ModuleType)]
+        roots = len(found)
+        for package in found:
+            found += [name for each in attributes if (name := f"{package}.{each}") in sys.modules]
+        return tuple(found[roots:])
+
+    def editions(self, modules: Collection[str]) -> dict[str, int]:
+        """For each of the user's modules, a number that changes when the kernel reloads it."""
+        for name in modules:
+            spec = getattr(sys.modules.get(name), "__spec__", None)
+            last, edition = self._editions.get(name, (spec, 0))
+            self._editions[name] = (spec, edition + (spec is not last))
+        return {name: edition for name, (_, edition) in self._editions.items() if edition}
+
+
+class _Order:
+    """One delivery. Packing a variable may show that others are needed, so the list grows."""
+
+    def __init__(
+        self,
+        courier: Courier,
+        ranks: Collection[int],
+        named: Mapping[int, list[str]],
+        required: set[str],
+        optional: set[str],
+    ) -> None:
+        self._courier, self._ranks, self._named = courier, ranks, named
+        self._required, self._optional = required, optional
+        self._needs: dict[str, dict[int, Need | None]] = {}
+        self._dropped: set[str] = set()
+        self.forgiven: Collection[str] = ()
+
+    def pack(self, lacking: Mapping[int, frozenset[int]]) -> dict[int, Receive]:
+        """Ranks that lack the same things get the same parcel."""
+        sharing = self._courier.sharing
+        alike: dict[Hashable, list[int]] = {}
+        for rank, tokens in lacking.items():
+            alike.setdefault((tokens, sharing.history(rank)), []).append(rank)
+        tasks = {}
+        for ranks in alike.values():
+            if task := self._pack_for(ranks[0], lacking[ranks[0]]):
+                tasks.update(dict.fromkeys(ranks, task))
+        return tasks
+
+    def _need(self, name: str, rank: int) -> Need | None:
+        if name not in self._needs:
+            self._needs[name] = self._courier.sharing.needs(self._ranks, name, self._named)
+        return None if name in self._dropped else self._needs[name][rank]
+
+    def _pack_for(self, rank: int, lacking: frozenset[int]) -> Receive | None:
+        while True:
+            names = self._required | self._optional
+            needs = {name: need for name in sorted(names) if (need := self._need(name, rank))}
+            if not needs:
+                return None
+            packer = _Packer(self._courier, self._named, lacking, needs)
+            try:
+                if task := self._fill(packer, needs, rank):
+                    return task
+            except TransferError:
+                name = packer.current
+                if not name or (name in self._required and name not in self.forgiven):
+                    raise
+                self._dropped.add(name)
+
+    def _fill(self, packer: "_Packer", needs: Mapping[str, Need], rank: int) -> Receive | None:
+        """`None` if it has to be packed again, since a part turned out to be stale in the rank."""
+        # Models first, so that an optimizer's parameters are those that its model was sent with.
+        namespace, waiting = packer.namespace, dict(needs)
+        order = sorted(
+            waiting, key=lambda name: isinstance(namespace[name], _fingerprints.STATEFUL)
+        )
+        changes = []
+        for name in order:
+            changes.append(packer.add_variable(name, waiting[name]))
+            if name in self._required:
+                self._required |= packer.globals_used
+            self._optional |= packer.globals_used | packer.variables_met
+            for other in sorted((packer.globals_used | packer.variables_met) - waiting.keys()):
+                if need := self._need(other, rank):
+                    if id(namespace[other]) in packer.referred and need.afresh:
+                        return None
+                    waiting[other] = need
+                    order.append(other)
+        self._courier.sharing.lasting |= packer.globals_used | packer.variables_met
+        return packer.finish_task(changes)
+
+
+class _Packer(ToRanks):
+    def __init__(
+        self,
+        courier: Courier,
+        named: Mapping[int, list[str]],
+        lacking: frozenset[int],
+        needs: Mapping[str, Need],
+    ) -> None:
+        super().__init__(courier.sharing.namespace, courier.ledger)
+        self._courier, self._named, self._lacking = courier, named, lacking
+        self.current = ""
+        self.globals_used: set[str] = set()
+        self.variables_met: set[str] = set()
+        self.referred: dict[int, int] = {}
+        self._by_value = {id(self.namespace[name]) for name, need in needs.items() if need.afresh}
+        self._copy_everything = False
+
+    def add_variable(self, name: str, need: Need) -> Change:
+        self.current, value = name, self.namespace[name]
+        self._copy_everything = need.afresh and not isinstance(value, _fingerprints.STATEFUL)
+        token = self.ledger.token(value)
+        if need.keys is not None:
+            now = _fingerprints.fields(value) or {}
+            for key in [key for key in need.keys if key in now]:
+                self.add(
+                    f"{name}[{key!r}]" if isinstance(value, dict) else f"{name}.{key}", now[key]
+                )
+            removed = tuple(key for key in need.keys if key not in now)
+            return Change(name, tuple(key for key in need.keys if key in now), removed)
+        if need.in_place or need.afresh:
+            self._by_value.add(id(value))
+        self.add(name, value)
+        return Change(name, into=token if need.in_place else None)
+
+    def persistent_id(self, value: Any) -> int | None:
+        address = id(value)
+        names = self._named.get(address)
+        if names is None and not issubclass(type(value), _PARTS):
+            return None
+        if names and (not is_definition(value) or value.__module__ == "__main__"):
+            self.variables_met.update(names)
+        elif is_definition(value):
+            return None
+        if address not in self.introduced and (token := self._usable_token(value)) is not None:
+            self.referred[address] = token
+            return token
+        self.introduce(value)
+        return None
+
+    def _usable_token(self, value: Any) -> int | None:
+        token = self.ledger.token(value)
+        if token is None or token in self._lacking or id(value) in self._by_value:
+            return None
+        # Sending a class again would reset attributes that the ranks have changed.
+        if self._copy_everything and not is_definition(value):
+            return None
+        unchanged = self._courier.as_entered.get(token) == _fingerprints.of_tensors(value)
+        return token if unchanged else None
+
+    def globals_to_pack(self, used: dict[str, Any]) -> dict[str, Any]:
+        self.globals_used.update(used)
+        return {}
+
+    def finish_task(self, changes: list[Change]) -> Receive:
+        self.current, self._copy_everything = "", False
+        parcel = self.finish()
+        for value in self.introduced.values():
+            if (token := self.ledger.token(value)) is not None:
+                self._courier.as_entered[token] = _fingerprints.of_tensors(value)
+        return Receive(parcel, tuple(changes), frozenset(self.referred.values()))

@@ -1,0 +1,139 @@
+"""Notices that a kernel's value was changed in place, at a cost that does not grow with its size."""
+
+import pickle
+from collections.abc import Container, Hashable, Mapping, Sized
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from nbaccel._launch.ledger import is_definition
+
+SMALL = 1 << 18
+"""Bytes. A change inside a larger value is seen only if torch counts it, or the length changes."""
+_MOST_KEYS = 500
+_WHOLE = object()
+_KEPT_WHOLE = (torch.Tensor, torch.nn.Module, np.ndarray, ModuleType)
+# They change as a side effect of use, and the ranks' own state is the one that matters.
+STATEFUL = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.Generator)
+
+
+@dataclass(frozen=True)
+class _Large:
+    address: int
+    length: int | None
+
+
+Fingerprint = Mapping[Any, Hashable]
+"""A digest for each key or attribute, or a single one for a value that has no such parts."""
+
+
+def fields(value: Any) -> Mapping[Any, Any] | None:
+    """The keys of a dict, or the attributes of a plain object or a cell's class."""
+    found: Any = None
+    if isinstance(value, dict):
+        found = value
+    elif isinstance(value, type):
+        if value.__module__ == "__main__":
+            found = {k: v for k, v in vars(value).items() if not k.startswith(("__", "_abc_"))}
+    elif _is_plain(value):
+        found = vars(value)
+    plain_keys = found is not None and len(found) <= _MOST_KEYS
+    return found if plain_keys and all(type(key) in (str, int) for key in found) else None
+
+
+def _is_plain(value: Any) -> bool:
+    kind = type(value)
+    if issubclass(kind, (*_KEPT_WHOLE, *STATEFUL, list, set)) or is_definition(value):
+        return False
+    own_state = getattr(kind, "__getstate__", None) is not getattr(object, "__getstate__", None)
+    return (
+        hasattr(value, "__dict__") and not own_state and kind.__reduce_ex__ is object.__reduce_ex__
+    )
+
+
+def take(value: Any, named: Container[int], before: Fingerprint | None = None) -> Fingerprint:
+    """Parts whose address is in `named` are variables, and have fingerprints of their own."""
+    parts, before = fields(value), before or {}
+    if parts is None:
+        return {_WHOLE: _digest(value, value, named, before.get(_WHOLE))}
+    return {key: _digest(part, value, named, before.get(key)) for key, part in list(parts.items())}
+
+
+def changed_keys(before: Fingerprint, now: Fingerprint) -> list[Any] | None:
+    """The keys that were set or removed; `None` if the value has changed as a whole."""
+    keys = [key for key in {**before, **now} if before.get(key) != now.get(key)]
+    return None if _WHOLE in keys else keys
+
+
+def of_tensors(value: Any) -> Hashable:
+    """What changes when a tensor, an array or a model does; `None` for any other value."""
+    if isinstance(value, torch.nn.Module):
+        tensors = (*value.parameters(), *value.buffers())
+        return (*map(id, value.modules()), *((id(each), _version(each)) for each in tensors))
+    if isinstance(value, torch.Tensor):
+        is_small = type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided
+        if is_small and not value.is_nested and 0 < value.nbytes <= SMALL:
+            # Writes through `.data` or NumPy are not counted.
+            data = value.detach().resolve_conj().flatten().clone().view(torch.uint8)
+            return _version(value), of_tensors(data.numpy())
+        return _version(value)
+    if isinstance(value, np.ndarray):
+        is_small = value.nbytes <= SMALL
+        return value.shape, value.dtype.str, is_small and xxhash.xxh3_64_intdigest(value.tobytes())
+    return None
+
+
+def _version(tensor: torch.Tensor) -> Hashable:
+    if torch.nn.parameter.is_lazy(tensor):
+        return None
+    return 0 if tensor.is_inference() else tensor._version, tensor.requires_grad, tensor.dtype
+
+
+def _digest(value: Any, root: Any, named: Container[int], before: Hashable) -> Hashable:
+    if not (isinstance(before, _Large) and before.address == id(value)):
+        try:
+            _Hasher(sink := _Sink(), root is value, named).dump(value)
+            return sink.hash.intdigest()
+        except Exception:  # too large, or it cannot be pickled, which sending it will report
+            pass
+    is_builtin = type(value).__module__ == "builtins" and isinstance(value, Sized)
+    return _Large(id(value), len(value) if is_builtin else None)
+
+
+class _Sink:
+    def __init__(self) -> None:
+        self.hash, self._room = xxhash.xxh3_64(), SMALL
+
+    def write(self, data: Any) -> None:
+        self._room -= memoryview(data).nbytes
+        if self._room < 0:
+            raise OverflowError
+        self.hash.update(data)
+
+
+class _Hasher(pickle.Pickler):
+    _MOST_OBJECTS = 20_000
+
+    def __init__(self, sink: _Sink, is_root: bool, named: Container[int]) -> None:
+        super().__init__(sink, protocol=5)
+        self._named, self._at_root, self._count = named, is_root, 0
+
+    def persistent_id(self, value: Any) -> str | None:
+        at_root, self._at_root = self._at_root, False
+        self._count += 1
+        kind = type(value)
+        if self._count > self._MOST_OBJECTS or (kind in (str, bytes) and len(value) > SMALL):
+            raise OverflowError
+        if kind is str:
+            return None if value.startswith("\0") else f"\0{value}"  # equal, however it is interned
+        if is_definition(value) or issubclass(kind, (ModuleType, *STATEFUL)):
+            return f"\0{id(value)}"
+        if id(value) in self._named and not at_root:
+            return f"\0{id(value)}"
+        if issubclass(kind, np.ndarray) and value.dtype.hasobject:
+            return None
+        return f"\0{of_tensors(value)}" if issubclass(kind, _KEPT_WHOLE) else None

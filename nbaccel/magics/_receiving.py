@@ -1,0 +1,135 @@
+"""A rank's tasks that move variables: taking the kernel's, and giving its own."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from nbaccel._launch.ambient import Ambient
+from nbaccel._launch.packing import ToKernel
+from nbaccel._launch.rank import Rank
+from nbaccel._launch.unpacking import Parcel
+from nbaccel._runtime import handoff, recovery
+
+
+@dataclass(frozen=True)
+class Change:
+    """To one variable. The parcel holds a value for each of `keys`, or else the whole value."""
+
+    name: str
+    keys: tuple[Any, ...] | None = None
+    removed: tuple[Any, ...] = ()
+    into: int | None = None
+    """The token of the rank's copy, which others may refer to, and which takes the new contents."""
+
+
+@dataclass(frozen=True)
+class Follow:
+    """Take over the kernel's environment, search path and settings."""
+
+    ambient: Ambient
+
+    def run(self, rank: Rank, /) -> None:
+        rank.follow(self.ambient)
+
+
+@dataclass(frozen=True)
+class Receive:
+    parcel: Parcel
+    changes: tuple[Change, ...]
+    referred: frozenset[int]
+
+    def run(self, rank: Rank, /) -> frozenset[int]:
+        """Returns the tokens that it lacks. If there are any, nothing has been done."""
+        held = {token: rank.ledger[token] for token in self.referred if token in rank.ledger}
+        if lacking := self.referred - held.keys():
+            return lacking
+        tokens = [change.into for change in self.changes if change.into is not None]
+        old = {token: rank.ledger[token] for token in tokens if token in rank.ledger}
+        values = iter(rank.unpack(self.parcel)[0])
+        for change in self.changes:
+            if change.keys is not None:
+                changed = {key: next(values) for key in change.keys}
+                _edit(rank.namespace.get(change.name), changed, change.removed)
+                continue
+            value = next(values)
+            if change.into in old and _refill(old[change.into], value):
+                rank.ledger.add(change.into, value := old[change.into])
+            rank.namespace[change.name] = value
+        rank.ledger.release_all_but(set(map(id, rank.namespace.values())))
+        return frozenset()
+
+
+def _edit(target: Any, changed: Mapping[Any, Any], removed: tuple[Any, ...]) -> None:
+    if isinstance(target, type):
+        for key, value in changed.items():
+            setattr(target, key, value)
+        for key in set(removed) & vars(target).keys():
+            delattr(target, key)
+        return
+    fields = target if isinstance(target, dict) else getattr(target, "__dict__", {})
+    for key, value in changed.items():
+        fields[key] = value
+    for key in removed:
+        fields.pop(key, None)
+
+
+def _refill(old: Any, new: Any) -> bool:
+    """Give `old` the contents of `new`, if it can take them."""
+    if type(old) is not type(new):
+        return False
+    if isinstance(old, list):
+        old[:] = new
+    elif isinstance(old, dict | set):
+        old.clear()
+        old.update(new)
+    elif isinstance(old, torch.Tensor) and old.layout is new.layout is torch.strided:
+        old.data = new.data.to(old.device)
+        old.requires_grad_(new.requires_grad)
+    elif isinstance(old, np.ndarray) and (old.shape, old.dtype) == (new.shape, new.dtype):
+        if not old.flags.writeable:
+            return False
+        old[...] = new
+    else:
+        return False
+    return True
+
+
+@dataclass(frozen=True)
+class ListNames:
+    def run(self, rank: Rank, /) -> list[str]:
+        return [name for name in rank.namespace if isinstance(name, str)]
+
+
+@dataclass(frozen=True)
+class Give:
+    """Pack variables for the kernel, with the parts that they share still shared."""
+
+    names: tuple[str, ...]
+    wanted: bool
+
+    def run(self, rank: Rank, /) -> Parcel | None:
+        # Making a sharded model whole takes every rank.
+        if not (self.wanted or recovery.strategies_that_cannot_regroup()):
+            return None
+        packer = ToKernel(rank.ledger)
+        values = {name: rank.namespace[name] for name in self.names if name in rank.namespace}
+        packer.add_variables(values)
+        return packer.finish() if self.wanted else None
+
+
+@dataclass(frozen=True)
+class Match:
+    """Enter a pulled model's parameters in the ledger, for an optimizer built on it in the kernel."""
+
+    tokens: Mapping[str, Mapping[str, int]]
+
+    def run(self, rank: Rank, /) -> None:
+        for name, tokens in self.tokens.items():
+            model = rank.namespace.get(name)
+            if isinstance(model, torch.nn.Module) and not recovery.strategies_that_cannot_regroup():
+                for path, parameter in handoff.plain(model).named_parameters():
+                    if path in tokens:
+                        rank.ledger.add(tokens[path], parameter)

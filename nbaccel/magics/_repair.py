@@ -1,0 +1,108 @@
+"""Puts the ranks back in working order after a failed cell, keeping their variables."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from nbaccel._display.merge import name_ranks
+from nbaccel._launch import joining, regrouping
+from nbaccel._launch.rank import Rank
+from nbaccel._launch.regrouping import Group
+from nbaccel._launch.rendezvous import Address, open_meeting
+from nbaccel._launch.supervisor import Supervisor
+from nbaccel._runtime import recovery
+from nbaccel.magics import _realign
+from nbaccel.magics._cells import Notebook
+
+
+@dataclass(frozen=True)
+class Condition:
+    """Of one rank, after a failure."""
+
+    groups: tuple[Group, ...]
+    is_spoilt: bool
+    """Whether a group has been broken, or DDP is in the middle of a step."""
+    strategies: frozenset[str]
+    """Those in use that cannot move to new groups."""
+    has_replicas: bool
+
+
+@dataclass(frozen=True)
+class TakeAssigned:
+    def run(self, rank: Rank, /) -> frozenset[str]:
+        return rank.own(Notebook).take_assigned()
+
+
+@dataclass(frozen=True)
+class Examine:
+    """Makes no collective call, and does not wait for the device."""
+
+    def run(self, rank: Rank, /) -> Condition:
+        recovery.reset_after_failure()
+        modules = regrouping.replicated_modules(collect=False)
+        return Condition(
+            tuple(regrouping.describe()),
+            rank.released or any(map(regrouping.has_unfinished_step, modules)),
+            frozenset(recovery.strategies_that_cannot_regroup()),
+            bool(modules),
+        )
+
+
+def needs_new_groups(conditions: Mapping[int, Condition]) -> bool:
+    """Whether a group is broken, or its members disagree on how many calls it has had."""
+    calls = {rank: {g.name: g.calls for g in each.groups} for rank, each in conditions.items()}
+    return any(each.is_spoilt for each in conditions.values()) or any(
+        calls[member].get(group.name) != group.calls
+        for each in conditions.values()
+        for group in each.groups
+        for member in group.ranks
+        if member in calls
+    )
+
+
+def groups_to_rebuild(conditions: Mapping[int, Condition]) -> list[Group]:
+    """Those that all their members have, oldest first."""
+    known = {rank: {(g.name, g.ranks) for g in each.groups} for rank, each in conditions.items()}
+    whole = {
+        (group.name, group.ranks): group
+        for each in conditions.values()
+        for group in each.groups
+        if all((group.name, group.ranks) in known.get(member, ()) for member in group.ranks)
+    }
+    # torch numbers groups as they are made, unless it was asked to hash their names.
+    return sorted(
+        whole.values(), key=lambda group: (not group.is_default, len(group.name), group.name)
+    )
+
+
+@dataclass(frozen=True)
+class Regroup:
+    plan: tuple[Group, ...]
+    address: Address
+
+    def run(self, rank: Rank, /) -> None:
+        joining.meet_at(self.address)
+        regrouping.rebuild(self.plan, rank.device, rank.namespace)
+        rank.released = False
+
+
+@dataclass(frozen=True)
+class Measure:
+    def run(self, rank: Rank, /) -> dict[_realign.Key, _realign.Standing]:
+        return _realign.standings(rank)
+
+
+def repair(cell: Supervisor, conditions: Mapping[int, Condition]) -> None:
+    group = cell.group
+    if needs_new_groups(conditions):
+        group.meeting.close()
+        group.meeting = open_meeting(len(group.ranks))
+        task = Regroup(tuple(groups_to_rebuild(conditions)), group.meeting.address)
+        cell.run(dict.fromkeys(group.ranks, task))
+    if not any(each.has_replicas for each in conditions.values()):
+        return
+    if leaders := _realign.leaders(cell.run(dict.fromkeys(group.ranks, Measure()))):
+        cell.run(dict.fromkeys(group.ranks, _realign.Realign(leaders)))
+        cell.view.note(
+            "The replicas had drifted apart when the last cell stopped. All ranks now have the "
+            f"weights and the optimizer state of {name_ranks(set(leaders.values()))}."
+        )

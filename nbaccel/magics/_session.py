@@ -1,0 +1,197 @@
+"""The ranks that `%%distributed` keeps running, and what can be asked of them."""
+
+import ast
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from nbaccel._config import values
+from nbaccel._display.merge import name_ranks
+from nbaccel._launch import ambient, inventory, nodes, supervisor, unpacking, verdicts
+from nbaccel._launch.diagnosis import Gone, Place
+from nbaccel._launch.group import WorkerGroup
+from nbaccel._launch.ledger import Ledger
+from nbaccel._launch.plan import Plan
+from nbaccel._launch.protocol import Done
+from nbaccel._launch.supervisor import Supervisor
+from nbaccel._runtime import sources
+from nbaccel.errors import ConfigError
+from nbaccel.magics import _cells, _names, _receiving
+from nbaccel.magics._delivery import Courier
+from nbaccel.magics._health import Health
+from nbaccel.magics._sharing import Sharing
+
+_cell_numbers = itertools.count(1)
+
+
+class Code:
+    """A cell's text, compiled once here so that a syntax error needs no ranks."""
+
+    def __init__(self, shell: Any, line: str, body: str) -> None:
+        self.filename = f"<distributed-{next(_cell_numbers)}>"
+        # With these, line numbers are those of the cell as the user sees it.
+        blank = body[: len(body) - len(body.lstrip())].count("\n")
+        text = shell.input_transformer_manager.transform_cell(body)
+        lines = (f"# %%distributed {line}\n", *["\n"] * blank, *text.splitlines(keepends=True))
+        self.source = sources.Source(sources.running_cell(), lines)
+        sources.remember({self.filename: self.source})
+        tree = ast.parse("".join(lines), self.filename)
+        _cells.compile_cell(tree, self.filename)
+        self.usage = _names.analyse(tree)
+
+
+class Session:
+    def __init__(self, shell: Any, plan: Plan) -> None:
+        self.plan = plan
+        self.transform = shell.input_transformer_manager.transform_cell
+        self._sharing = Sharing(shell.user_global_ns, shell.user_ns_hidden)
+        self._ambient = ambient.capture()
+        self.group = WorkerGroup(plan, nodes.meet(plan.settings, plan.ranks), Ledger())
+        self._courier = Courier(self._sharing, self.group.ledger)
+        self.health = Health(self.group, self._sharing)
+        self._editions = self._courier.editions(inventory.take().own)
+        self.last_places: dict[int, Place] = {}
+        try:
+            with supervisor.attend(self.group) as cell:
+                cell.run(dict.fromkeys(self.group.ranks, _cells.Begin(self._editions)))
+        except BaseException:
+            self.group.close()
+            raise
+
+    def after_cell(self, assigned: Collection[str]) -> None:
+        self._sharing.after_cell(assigned)
+
+    def stop(self) -> None:
+        with supervisor.attend(self.group) as cell:
+            cell.stop()
+
+    @contextmanager
+    def _attending(
+        self, ranks: Sequence[int], show: Collection[int] | None = None, collective: bool = True
+    ) -> Iterator[Supervisor]:
+        with supervisor.attend(self.group, ranks, show) as cell:
+            self.health.make_ready(cell, ranks, collective)
+            try:
+                yield cell
+            except BaseException as error:
+                if cell.intervened:
+                    self.last_places = cell.places
+                    verdicts.extend(error, self.health.after_failure(cell))
+                raise
+            if cell.intervened:
+                self.health.after_failure(cell)
+
+    def _catch_up(self, cell: Supervisor) -> None:
+        """Tell the ranks what has changed in the kernel's process."""
+        free = [handle.rank for handle in self.group.handles if handle.alive and not handle.busy]
+        if (now := ambient.capture()) != self._ambient:
+            cell.run(dict.fromkeys(free, _receiving.Follow(now)))
+            self._ambient = now
+        if (editions := self._courier.editions(inventory.take().own)) != self._editions:
+            self._editions = editions
+            cell.run(dict.fromkeys(free, _cells.Reload(editions)))
+
+    def run(self, code: Code, ranks: Sequence[int], show: Collection[int] | None) -> None:
+        usage, sharing = code.usage, self._sharing
+        with self._attending(ranks, show) as cell:
+            self._catch_up(cell)
+            sharing.lasting |= usage.later
+            self._courier.deliver(cell, ranks, usage.reads, usage.guessed, usage.writes)
+            submodules = self._courier.submodules(usage.reads | usage.guessed, usage.attributes)
+            tasks = {
+                rank: _cells.Cell(
+                    code.filename,
+                    code.source,
+                    submodules,
+                    sharing.outdated(rank),
+                    frozenset(usage.writes),
+                    frozenset(usage.surely_writes),
+                )
+                for rank in ranks
+            }
+            self.last_places = {}
+            try:
+                cell.run_with_other_machines(tasks)
+            finally:
+                for rank in ranks:
+                    if isinstance(outcome := self.group[rank].outcome, Done):
+                        sharing.assigned_in_rank(rank, outcome.value or ())
+                        cell.intervened |= outcome.exited
+                self.health.note_outcomes(ranks)
+
+    def push(self, names: Sequence[str], ranks: Sequence[int]) -> None:
+        for name in names:
+            if not self._sharing.has(name):
+                hint = values.suggestion(name, filter(self._sharing.has, self._sharing.namespace))
+                raise ConfigError(f"The kernel has no variable `{name}`.{hint}")
+        with self._attending(ranks, collective=False) as cell:
+            self._catch_up(cell)
+            for name in names:
+                self._sharing.force(name, ranks)
+            self._courier.deliver(cell, ranks, names)
+            cell.run({rank: _cells.Review(self._sharing.outdated(rank)) for rank in ranks})
+
+    def pull(self, names: Sequence[str], ranks: Sequence[int], as_list: bool) -> None:
+        with self._attending(ranks, collective=False) as cell:
+            for rank, known in cell.run(dict.fromkeys(ranks, _receiving.ListNames())).items():
+                if missing := [name for name in names if name not in known]:
+                    hint = values.suggestion(missing[0], known)
+                    raise ConfigError(f"rank {rank} has no variable `{missing[0]}`.{hint}")
+            free = [h.rank for h in self.group.handles if h.alive and not h.busy]
+            parcels = cell.run({r: _receiving.Give(tuple(names), r in ranks) for r in free})
+            by_rank = []
+            for rank in ranks:
+                label = ", ".join(names)
+                brought, left = unpacking.in_kernel(parcels[rank], self.group.ledger, label)
+                by_rank.append(brought)
+                if left:
+                    cell.view.note(unpacking.describe(left, f"rank {rank}'s variables"))
+            pulled = {n: [each[n] for each in by_rank] if as_list else by_rank[0][n] for n in names}
+            # A placeholder for a whole variable is not worth what the kernel has under that name.
+            pulled = {n: v for n, v in pulled.items() if not isinstance(v, unpacking.LeftBehind)}
+            self._sharing.namespace.update(pulled)
+            for rank in self.group.ranks:
+                self._sharing.assigned_in_rank(rank, pulled)
+            models = {n: v for n, v in pulled.items() if isinstance(v, torch.nn.Module)}
+            if models:
+                tokens = {name: self._courier.enter_parameters(m) for name, m in models.items()}
+                cell.run(dict.fromkeys(free, _receiving.Match(tokens)))
+
+    def debug(self, rank: int | None) -> None:
+        failed = self.health.failed_ranks
+        if not failed:
+            raise ConfigError(
+                "The last %%distributed cell did not fail, so there is nothing to debug."
+            )
+        rank = failed[0] if rank is None else rank
+        if rank not in failed:
+            raise ConfigError(
+                f"rank {rank} raised nothing in the last cell; {name_ranks(failed)} did."
+            )
+        with supervisor.attend(self.group, [rank]) as cell:
+            self.health.make_ready(cell, [rank], collective=False)
+            cell.run({rank: _cells.PostMortem()})
+
+    def stacks(self) -> str:
+        with supervisor.attend(self.group) as cell:
+            cell.pump(0)
+            now = cell.locate([handle for handle in self.group.handles if handle.busy])
+        idle = {h.rank: Gone("is idle" if h.alive else "has died") for h in self.group.handles}
+        dead = {h.rank: h.death.stack for h in self.group.handles if h.death and h.death.stack}
+        last = {r: p for r, p in {**self.last_places, **dead}.items() if r not in now}
+        parts = [verdicts.stacks({**idle, **now})]
+        if last:
+            parts += ["When the last cell stopped:", verdicts.stacks(last)]
+        return "\n".join(parts)
+
+    def ask_quietly(self, task: Any, ranks: Collection[int], seconds: float) -> dict[int, Any]:
+        """The answers of those of `ranks` that are free and quick. It needs no cell to show in."""
+        self.group.pump(None, 0)
+        asked = [h for h in self.group.handles if h.rank in ranks and h.alive and not h.busy]
+        for handle in asked:
+            handle.begin(task)
+        self.group.wait(None, seconds, lambda: not any(handle.busy for handle in asked))
+        return {h.rank: h.outcome.value for h in asked if isinstance(h.outcome, Done)}

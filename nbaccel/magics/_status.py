@@ -1,0 +1,75 @@
+"""`%nbaccel status`: each rank's device, memory and state."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from html import escape
+
+import psutil
+import torch
+
+from nbaccel._launch.handle import Handle
+from nbaccel._launch.rank import Rank
+from nbaccel.magics._session import Session
+
+_COLUMNS = ("rank", "pid", "device", "memory", "device memory", "state")
+
+
+@dataclass(frozen=True)
+class _Inspect:
+    def run(self, rank: Rank, /) -> tuple[str, int | None]:
+        """Its device, and the bytes of its tensors there."""
+        module = getattr(torch, rank.device.type, None)
+        allocated = getattr(module, "memory_allocated", None)
+        return str(rank.device), allocated(rank.device) if allocated else None
+
+
+@dataclass(frozen=True)
+class Status:
+    heading: str
+    rows: tuple[tuple[str, ...], ...] = ()
+
+    def __repr__(self) -> str:
+        widths = [max(map(len, column)) for column in zip(*self.rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in self.rows]
+        return "\n".join([self.heading, *lines])
+
+    def _repr_html_(self) -> str:
+        rows = "".join(
+            "<tr>" + "".join(f"<{tag}>{escape(text)}</{tag}>" for text in row) + "</tr>"
+            for index, row in enumerate(self.rows)
+            for tag in ["td" if index else "th"]
+        )
+        return f'<div>{escape(self.heading)}</div><table style="margin-left:0">{rows}</table>'
+
+
+def heading(session: Session) -> str:
+    plan = session.plan
+    count = f"{plan.ranks} rank{'s' * (plan.ranks > 1)}"
+    return f"{count} on {plan.devices.type}, mixed precision {plan.settings.mixed_precision}."
+
+
+def of(session: Session | None) -> Status:
+    if session is None:
+        return Status("No ranks are running.")
+    seen = session.ask_quietly(_Inspect(), session.group.ranks, 1.0)
+    rows = [_COLUMNS]
+    for handle in session.group.handles:
+        device, allocated = seen.get(handle.rank, (session.plan.devices.type, None))
+        state = "dead" if not handle.alive else "busy" if handle.busy else "idle"
+        memory = (_size(_resident(handle)), _size(allocated))
+        rows.append((f"rank {handle.rank}", str(handle.process.pid), device, *memory, state))
+    shown = [i for i in range(len(_COLUMNS)) if any(row[i] for row in rows[1:])]
+    text = " ".join(filter(None, [heading(session), session.health.beyond_repair]))
+    return Status(text, tuple(tuple(row[i] for i in shown) for row in rows))
+
+
+def _resident(handle: Handle) -> int | None:
+    with suppress(psutil.Error):
+        return psutil.Process(handle.process.pid).memory_info().rss if handle.alive else None
+    return None
+
+
+def _size(count: int | None) -> str:
+    if count is None:
+        return ""
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
