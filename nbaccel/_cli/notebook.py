@@ -172,4 +172,5 @@ class Run:
             rdzv_backend="static",
             max_restarts=0,
         )
-        return {**os.environ, **resolve.for_ranks(settings)}
+        interfaces = network.interfaces(self._crew.main) if self._crew.machines > 1 else {}
+        return {**interfaces, **os.environ, **resolve.for_ranks(settings)}
