@@ -59,7 +59,7 @@ def require(device: torch.device, handlers: Iterable[object] | None) -> None:
     """Refuse fp8 before training starts, where it cannot run."""
     recipe = _recipe(handlers)
     emulated = recipe.emulate or getattr(recipe.config, "emulate", False)
-    if not emulated and not _has_fp8_units(device):
+    if not emulated and not has_units(device):
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
         raise ConfigError(
             f'mixed_precision="fp8" cannot run on this device ({name}). It needs an NVIDIA GPU of '
@@ -99,7 +99,7 @@ def _recipe(handlers: Iterable[object] | None) -> AORecipeKwargs:
     return next((h for h in handlers or () if isinstance(h, AORecipeKwargs)), AORecipeKwargs())
 
 
-def _has_fp8_units(device: torch.device) -> bool:
+def has_units(device: torch.device) -> bool:
     first = _FIRST_AMD if torch.version.hip else _FIRST_NVIDIA
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= first
 
