@@ -51,7 +51,7 @@ class Channel:
             raw.detach()
 
 
-class _Frames(Connection):  # type: ignore[type-arg]
+class _Frames(Connection):
     def __del__(self) -> None:
         """Leave the descriptor to its owner."""
 

@@ -83,10 +83,10 @@ class _Server:
             while True:
                 signal.set_wakeup_fd(self._alarm.fileno(), warn_on_full_buffer=False)
                 self._report_exits(os.WNOHANG)
-                ready, _, _ = select.select([self._channel, self._wake], [], [])
-                if self._wake in ready:
+                ready, _, _ = select.select([self._channel.fileno(), self._wake.fileno()], [], [])
+                if self._wake.fileno() in ready:
                     os.read(self._wake.fileno(), 4096)
-                if self._channel in ready:
+                if self._channel.fileno() in ready:
                     self._handle(self._channel.receive())
         self._retire()
 

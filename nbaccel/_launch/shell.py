@@ -14,7 +14,7 @@ _WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 class _Publisher(DisplayPublisher):
-    def publish(  # type: ignore[override]
+    def publish(
         self,
         data: dict[str, Any],
         metadata: dict[str, Any] | None = None,
@@ -37,7 +37,8 @@ def _portable(value: Any) -> Any:
         return {str(key): _portable(item) for key, item in value.items() if key != _WIDGET}
     if isinstance(value, list | tuple):
         return [_portable(item) for item in value]
-    for kind in (bool, int, float, bytes):
+    kinds: tuple[Any, ...] = (bool, int, float, bytes)
+    for kind in kinds:
         if isinstance(value, kind):
             return kind(value)
     return None if value is None else str.__str__(str(value))

@@ -90,7 +90,7 @@ def describe(missing: Sequence[LeftBehind], what: str) -> str:
     parts = [f"  {part}" for part in missing[:5]] + ["  and more"] * (len(missing) > 5)
     return "\n".join(
         [
-            f"These parts of {what} cannot be pickled, so each has a placeholder. The rest is whole.",
+            f"These parts of {what} cannot be pickled, and have placeholders instead:",
             *parts,
             "Convert them to plain data in the rank if you need them.",
         ]

@@ -39,9 +39,7 @@ def restart(shell: Any, options: Namespace) -> None:
 
 
 def stop(_shell: Any, _: Namespace) -> None:
-    was_running = _control.running() is not None
-    _control.stop()
-    surface.current().note("Stopped the ranks." if was_running else "No ranks are running.")
+    surface.current().note(_control.stop())
 
 
 def status(_shell: Any, _: Namespace) -> None:

@@ -93,7 +93,7 @@ class Cell:
         # Addresses, since the values themselves would stay in memory while the cell runs.
         before = {name: id(value) for name, value in namespace.items()}
         try:
-            with notebook.shell.builtin_trap, drawing.figures_shown():  # type: ignore[union-attr]
+            with notebook.shell.builtin_trap, drawing.figures_shown():
                 self._execute(notebook, namespace)
             notebook.note_assigned(set(self.surely_writes))
         except BaseException as error:

@@ -27,7 +27,7 @@ def _without_plumbing() -> Iterator[None]:
 
 @magics_class
 class Commands(Magics):
-    @cell_magic  # type: ignore[untyped-decorator]
+    @cell_magic
     def distributed(self, line: str, cell: str) -> None:
         with _without_plumbing():
             options = _options.CELL.read(_options.split(line))
@@ -35,7 +35,7 @@ class Commands(Magics):
 
             _actions.run_cell(self.shell, options, line, cell)
 
-    @line_magic  # type: ignore[untyped-decorator]
+    @line_magic
     def nbaccel(self, line: str) -> Any:
         with _without_plumbing():
             command, *words = _options.split(line.replace("?", " ?")) or ["?"]

@@ -60,11 +60,14 @@ def restart(shell: Any, ranks: int | None = None, mixed_precision: str | None = 
     return _start(shell, wanted)
 
 
-def stop() -> None:
+def stop() -> str:
+    """Returns what to tell the user."""
     global _session
     ending, _session = _session, None
-    if ending is not None:
-        ending.stop()
+    if ending is None:
+        return "No ranks are running."
+    ending.stop()
+    return "Stopped the ranks."
 
 
 _defaults_at_start = Settings()

@@ -167,11 +167,14 @@ class _Packer(ToRanks):
         self.variables_met: set[str] = set()
         self.referred: dict[int, int] = {}
         self._by_value = {id(self.namespace[name]) for name, need in needs.items() if need.afresh}
-        self._copy_everything = False
+        self._afresh: object = None
 
     def add_variable(self, name: str, need: Need) -> Change:
         self.current, value = name, self.namespace[name]
-        self._copy_everything = need.afresh and not isinstance(value, _fingerprints.STATEFUL)
+        # An optimizer keeps to the rank's parameters even so.
+        self._afresh = (
+            value if need.afresh and not isinstance(value, _fingerprints.STATEFUL) else None
+        )
         token = self.ledger.token(value)
         if need.keys is not None:
             now = _fingerprints.fields(value) or {}
@@ -205,8 +208,9 @@ class _Packer(ToRanks):
         token = self.ledger.token(value)
         if token is None or token in self._lacking or id(value) in self._by_value:
             return None
-        # Sending a class again would reset attributes that the ranks have changed.
-        if self._copy_everything and not is_definition(value):
+        # A model is replaced whole. Anything else goes on sharing the variables in it.
+        is_inside = isinstance(self._afresh, torch.nn.Module) or id(value) not in self._named
+        if self._afresh is not None and is_inside and not is_definition(value):
             return None
         unchanged = self._courier.as_entered.get(token) == _fingerprints.of_tensors(value)
         return token if unchanged else None
@@ -216,7 +220,7 @@ class _Packer(ToRanks):
         return {}
 
     def finish_task(self, changes: list[Change]) -> Receive:
-        self.current, self._copy_everything = "", False
+        self.current, self._afresh = "", None
         parcel = self.finish()
         for value in self.introduced.values():
             if (token := self.ledger.token(value)) is not None:

@@ -1,4 +1,4 @@
-"""Notices that a kernel's value was changed in place, at a cost that does not grow with its size."""
+"""Notices that a kernel's value was changed in place, at a cost that does not grow with it."""
 
 import pickle
 from collections.abc import Container, Hashable, Mapping, Sized
@@ -50,9 +50,8 @@ def _is_plain(value: Any) -> bool:
     if issubclass(kind, (*_KEPT_WHOLE, *STATEFUL, list, set)) or is_definition(value):
         return False
     own_state = getattr(kind, "__getstate__", None) is not getattr(object, "__getstate__", None)
-    return (
-        hasattr(value, "__dict__") and not own_state and kind.__reduce_ex__ is object.__reduce_ex__
-    )
+    own_reduce = any("__reduce_ex__" in vars(base) for base in kind.__mro__[:-1])
+    return hasattr(value, "__dict__") and not own_state and not own_reduce
 
 
 def take(value: Any, named: Container[int], before: Fingerprint | None = None) -> Fingerprint:

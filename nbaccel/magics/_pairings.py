@@ -34,7 +34,7 @@ class Pairings:
             self._models[optimizer] = now
             warnings += [
                 f"`{model}` has been replaced, but the ranks' `{name}` still points at the "
-                f"parameters of the old one, and will not train it. Build and prepare a new `{name}`."
+                f"old one, and will not train it. Build and prepare a new `{name}`."
                 for model in sorted(replaced)
             ]
         return warnings

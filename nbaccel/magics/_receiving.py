@@ -122,7 +122,7 @@ class Give:
 
 @dataclass(frozen=True)
 class Match:
-    """Enter a pulled model's parameters in the ledger, for an optimizer built on it in the kernel."""
+    """Enter a pulled model's parameters in the ledger, for an optimizer built in the kernel."""
 
     tokens: Mapping[str, Mapping[str, int]]
 
