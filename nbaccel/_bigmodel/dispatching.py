@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from nbaccel._bigmodel import heap
 from nbaccel._bigmodel.installing import Folder, Installer, home_of
 from nbaccel._bigmodel.layout import Device, DeviceMap, lay_out
 from nbaccel._bigmodel.matching import require_values
@@ -60,6 +61,7 @@ def dispatch_model(
     for weight in weights:
         installer.install_tensor(weight, given.get(weight, weight.tensor))
     installer.finish()
+    heap.trim()
     route(model, targets, skip_keys, force_hooks)
     vars(model)["hf_device_map"] = dict(device_map)
     return model

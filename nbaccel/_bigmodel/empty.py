@@ -1,13 +1,15 @@
 """Builds a model with its parameters on a chosen device, or with no memory behind them."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.weak import WeakIdKeyDictionary
+
+from nbaccel._bigmodel.heap import OffTheHeap
 
 # torch's hook is global. This confines it to the innermost context of the thread that opened it.
 _innermost: ContextVar[object] = ContextVar("innermost")
@@ -42,8 +44,8 @@ def init_on_device(
             data = parameter.detach().to(target)
             if data.device == parameter.device:
                 return parameter
-            moved[parameter] = data.as_subclass(type(parameter))
-            moved[parameter].requires_grad_(parameter.requires_grad)
+            moved[parameter] = nn.Parameter(data, parameter.requires_grad)
+            moved[parameter].__class__ = type(parameter)
             vars(moved[parameter]).update(vars(parameter))
         replacement: nn.Parameter = moved[parameter]
         return replacement
@@ -52,7 +54,7 @@ def init_on_device(
     try:
         with (
             register_module_parameter_registration_hook(move),  # type: ignore[arg-type]
-            target if include_buffers else nullcontext(),
+            target if include_buffers or target.type == "cpu" else OffTheHeap(),
         ):
             yield
     finally:

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import nn
 
-from nbaccel._bigmodel import homes, quantizing
+from nbaccel._bigmodel import heap, homes, quantizing
 from nbaccel._bigmodel.budgets import MaxMemory
 from nbaccel._bigmodel.installing import Folder, Installer, is_composite
 from nbaccel._bigmodel.layout import CPU, Device, DeviceMap, Target, lay_out
@@ -117,6 +117,11 @@ def load_checkpoint_in_model(
     in `keep_in_fp32_modules` are exempt from `dtype`, and `offload_8bit_bnb` has no effect. The
     other arguments are those of `load_checkpoint_and_dispatch`.
     """
+    if load_shards := vars(model).get("_nbaccel_load"):  # FSDP has prepared it.
+        if device_map or dtype or quantization:
+            raise ConfigError("A sharded model takes no device_map, dtype or quantization.")
+        load_shards(checkpoint, strict)
+        return
     _require_plain_loading(full_state_dict, broadcast_from_rank0)
     opened, weights = Checkpoint(checkpoint), list_weights(model)
     targets = _targets(model, weights, device_map, offload_buffers)
@@ -169,6 +174,8 @@ def _load(
             else:
                 source = homes.Home(partial(checkpoint.tensor, key))
                 installer.install(weight, source, dtypes[weight], copy=True)
+            if checkpoint[key].nbytes >= heap.LARGE:
+                heap.trim()
             bar.update(checkpoint[key].nbytes)
     for weight in unloaded:
         installer.install_tensor(weight, weight.tensor)

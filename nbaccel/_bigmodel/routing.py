@@ -86,7 +86,7 @@ class _Carry:
 
         def send(item: Any) -> Any:
             if isinstance(item, Tensor | PackedSequence):
-                return item.to(device=device)
+                return item.to(device)  # type: ignore[arg-type]
             if not has_skipped(item):
                 return item
             result = copy.copy(item)

@@ -38,7 +38,7 @@ _DTYPES = {
     "C64": torch.complex64,
 }
 _LARGEST_HEADER = 100_000_000  # The format's own limit.
-_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0  # `mmap` names it from Python 3.13.
+MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0  # `mmap` names it from Python 3.13.
 _DOWNLOAD_AGAIN = "Was its download or its save interrupted?"
 
 
@@ -139,7 +139,7 @@ class SafetensorsShard:
         self._require(os.fstat(self._descriptor).st_size, self._end)
         if sys.platform == "win32":
             return mmap.mmap(self._descriptor, length, access=mmap.ACCESS_COPY, offset=offset)
-        flags = mmap.MAP_PRIVATE | _MAP_NORESERVE
+        flags = mmap.MAP_PRIVATE | MAP_NORESERVE
         return mmap.mmap(self._descriptor, length, flags=flags, offset=offset)
 
     def _require(self, size: int, needed: int) -> None:

@@ -1,5 +1,7 @@
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -14,6 +16,18 @@ def test_parameters_are_empty_and_buffers_are_real():
     assert model.order.tolist() == list(range(31, -1, -1))
     with init_empty_weights(include_buffers=True):
         assert Net().order.is_meta
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have other allocators")
+def test_layers_of_any_size_leave_no_memory_taken():
+    before = psutil.Process().memory_info().data
+    with init_empty_weights():
+        model = nn.Sequential(
+            nn.Linear(500_000, 500_000), *(nn.Linear(2048, 2048) for _ in range(100))
+        )
+        model.register_buffer("table", torch.empty(1024, 1024).fill_(2))
+    assert psutil.Process().memory_info().data - before < 100e6
+    assert model.table.mean() == 2
 
 
 def test_ties_survive_however_they_are_made():

@@ -1,3 +1,6 @@
+import sys
+
+import psutil
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -90,6 +93,21 @@ def test_lora_trains_on_top(tmp_path, build, quantization, place, dtype):
     assert all(parameter.grad.any() for parameter in trained)
     model.save_pretrained(tmp_path / "adapter")
     assert (tmp_path / "adapter" / "adapter_model.safetensors").exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's memory accounting")
+def test_loading_never_holds_the_model_in_full_precision(tmp_path):
+    def build():
+        return nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(32)))
+
+    def anonymous_memory():
+        memory = psutil.Process().memory_info()
+        return memory.rss - memory.shared
+
+    file = save(dict.fromkeys(empty(build).state_dict(), torch.rand(1024, 1024)), tmp_path / "w.pt")
+    model, before = empty(build), anonymous_memory()
+    load_checkpoint_and_dispatch(model, file, quantization="int8")
+    assert anonymous_memory() - before < 1.5 * 32 * 1024 * 1024
 
 
 def test_a_model_with_nothing_to_quantise_is_refused(tmp_path):
