@@ -97,7 +97,7 @@ class _Together:
 
     def __init__(self, communicator: Communicator, name: str) -> None:
         self._communicator = communicator
-        self._store = dist.PrefixStore(name, groups.store())
+        self._store = groups.store(name)
         self._over = threading.Event()
 
     def attempt(self, call: Callable[[], Any]) -> Any:

@@ -21,7 +21,7 @@ def model_problems(
     resizable = set(_resizable_buffers(model.module))
     misshapen, empty = [], []
     for key, value in saved.items():
-        target = current.get(key)
+        target: Any = current.get(key)
         if not isinstance(value, Stored) or not hasattr(target, "shape") or is_lazy(target):
             continue
         if key not in resizable and not key.endswith("_extra_state"):

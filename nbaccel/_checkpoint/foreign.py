@@ -22,7 +22,7 @@ _FILES = {
     "scheduler": ("scheduler{}.bin",),
 }
 # Its file of random states holds a NumPy array, which torch does not admit unless told to.
-_NUMPY = [np.ndarray, np.dtype, type(np.dtype(np.uint32)), np.zeros(0).__reduce__()[0]]
+_NUMPY: list[Any] = [np.ndarray, np.dtype, type(np.dtype(np.uint32)), np.zeros(0).__reduce__()[0]]
 
 
 def recognises(folder: Path) -> bool:

@@ -232,6 +232,6 @@ def _refuse_others(call: str, options: dict[str, Any], *known: str) -> None:
 
 def _add_config(model: nn.Module, folder: Path) -> None:
     """`from_pretrained` needs a Hugging Face model's config beside its weights."""
-    config = vars(model).get("config")
+    config: Any = vars(model).get("config")
     if hasattr(config, "save_pretrained") and not (folder / "config.json").exists():
         config.save_pretrained(folder)

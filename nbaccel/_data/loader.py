@@ -40,7 +40,9 @@ class _Place:
 class PreparedLoader(DataLoader[Any]):
     """Gives this rank its share of a loader's batches. Other attributes are that loader's."""
 
-    _OWN = ("_reader", "_feed", "_on_start", "_epoch", "_place", "_resumes", "_loop", "_born")
+    _OWN = frozenset(
+        ("_reader", "_feed", "_on_start", "_epoch", "_place", "_resumes", "_loop", "_born")
+    )
 
     def __init__(
         self,
@@ -74,10 +76,6 @@ class PreparedLoader(DataLoader[Any]):
             vars(self)[name] = value
         else:
             setattr(self._reader.loader, name, value)
-
-    @property
-    def multiprocessing_context(self) -> Any:  # type: ignore[override]
-        return self._reader.loader.multiprocessing_context
 
     def __len__(self) -> int:
         return self._reader.steps()
@@ -276,7 +274,7 @@ class PreparedLoader(DataLoader[Any]):
 class _Rest(PreparedLoader):
     """A prepared loader whose passes start some steps in."""
 
-    _OWN = ("_whole", "_skip")
+    _OWN = frozenset(("_whole", "_skip"))
 
     def __init__(self, whole: PreparedLoader, skip: int) -> None:
         self._whole, self._skip = whole, skip

@@ -1,7 +1,7 @@
 """The order of index batches that all ranks share: each draws one, and rank 0's counts."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -47,7 +47,7 @@ def seeded(sampler: Any, seed: int) -> Any:
     return sampler
 
 
-def drawn(sampler: Any, seed: int) -> Iterator[Any]:
+def drawn(sampler: Iterable[Any], seed: int) -> Iterator[Any]:
     """This rank's own draw of `sampler`, which can be replayed."""
     if type(_innermost(sampler)) in (*_FIXED, *_SHUFFLED_AT_ONCE):
         return iter(sampler)

@@ -100,7 +100,7 @@ def parts(*roots: Any) -> list[Any]:
             for name in _LINKS:
                 inner = vars(part).get(name)
                 is_several = name.endswith("s") and isinstance(inner, list | tuple)
-                waiting.extend(inner if is_several else [inner])  # type: ignore[arg-type]
+                waiting.extend(inner if is_several else [inner])
     return list(found.values())
 
 

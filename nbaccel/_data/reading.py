@@ -128,7 +128,7 @@ class Reader:
 
     def _rounds(self, start: Start) -> Iterator[Round]:
         loader = self._loading(_lazily(lambda: iter(self._sampler(start))), start, counted=True)
-        batches = map(_counted, randomness.isolated(loader, start.seed))
+        batches = (_counted(loaded) for loaded in randomness.isolated(loader, start.seed))
         if self.rules.split:
             batches = (Batch(data, size or rows.size_of(data)) for data, size in batches)
         # Each worker of an iterable dataset may end on a short batch, which `len` does not know.

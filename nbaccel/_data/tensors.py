@@ -19,7 +19,8 @@ class WholeBatches:
     def __getitems__(self, indices: list[Any]) -> Any:
         dataset = self._dataset
         while type(dataset) is Subset:
-            dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
+            indices = [dataset.indices[index] for index in indices]
+            dataset = dataset.dataset
         if set(map(type, indices)) != {int}:
             return default_collate([dataset[index] for index in indices])
         rows = torch.tensor(indices, device="cpu")

@@ -41,6 +41,7 @@ class DDPCommunicationHookType(Choice):
     BF16 = "bf16"
     POWER_SGD = "power_sgd"
     BATCHED_POWER_SGD = "batched_power_sgd"
+    """Refused, since torch's hook fails as soon as it starts to compress."""
 
 
 @dataclass

@@ -34,13 +34,6 @@ def _role(value: Any) -> str | None:
     return named or next((role for role, kind in _ROLES.items() if isinstance(value, kind)), None)
 
 
-def _unwrapped(value: Any) -> Any:
-    """`value` without the wrappers of any `Accelerator`, but with the user's own."""
-    while handoff.is_prepared(value) and (inner := value._nbaccel_plain()) is not value:
-        value = inner
-    return value
-
-
 @dataclass
 class Preparer:
     run: Run
@@ -57,23 +50,24 @@ class Preparer:
         new: dict[str | None, dict[int, tuple[Any, bool]]] = {role: {} for role in (*_ROLES, None)}
         for value, place in zip(values, placements, strict=True):
             if self.prepared(value) is None:
-                plain = _unwrapped(value)
+                plain = handoff.unprepared(value)
                 new[_role(plain)].setdefault(id(plain), (plain, place))
         for loader, place in new["loaders"].values():
             self._note(loader, self._loader(loader, place), self.run.loaders)
         if new["models"] or new["optimizers"] or new["schedulers"]:
-            given = [[value for value, _ in new[role].values()] for role in list(_ROLES)[:3]]
-            self._prepare_parts(*given, place=all(place for _, place in new["models"].values()))
+            given = {role: [value for value, _ in each.values()] for role, each in new.items()}
+            place = all(place for _, place in new["models"].values())
+            self._prepare_parts(given["models"], given["optimizers"], given["schedulers"], place)
         return [value if (done := self.prepared(value)) is None else done for value in values]
 
     def prepared(self, value: Any) -> Any:
         """What `value` has been prepared as here, or `None`."""
-        entry = self._done.get(id(value)) or self._done.get(id(_unwrapped(value)))
+        entry = self._done.get(id(value)) or self._done.get(id(handoff.unprepared(value)))
         return entry[1] if entry else None
 
     def for_inference(self, model: nn.Module, place: bool) -> nn.Module:
         """`model` on the device and in mixed precision, with nothing to reduce its gradients."""
-        strategy, plain = self.run.strategy, _unwrapped(model)
+        strategy, plain = self.run.strategy, handoff.unprepared(model)
         if (done := self.prepared(model)) is None:
             if place and not keeps_its_placement(plain, 1):
                 plain.to(strategy.device)

@@ -124,6 +124,11 @@ class Strategy:
             if parameter.grad is not None:
                 parameter.grad.mul_(factor)
 
+    def discard_gradients(self, parameters: Sequence[Tensor]) -> None:
+        """Give up a window. It makes no collective call."""
+        for parameter in parameters:
+            parameter.grad = None
+
     def finish_gradients(self, optimizer: Optimizer) -> None:
         """Called once per update, before the gradients are unscaled, clipped or applied."""
 

@@ -65,8 +65,7 @@ class Updates:
 
     def discard(self) -> None:
         """Drop the gradients of a step that will not be finished."""
-        for parameter in self.parameters():
-            parameter.grad = None
+        self._strategy.discard_gradients(self.parameters())
         for slot in self.slots:
             vars(slot).update(vars(Slot(slot.optimizer)))
         self._strategy.precision.update_scale()
@@ -80,7 +79,7 @@ class Updates:
     def finish_all(self, parameters: Iterable[Tensor]) -> None:
         """Finish the optimizers of `parameters`. Of two that share one, the newer counts."""
         waiting = set(map(id, parameters))
-        for slot in sorted(self.slots[::-1], key=lambda slot: not slot.finished):
+        for slot in (*(slot for slot in self.slots if slot.finished), *reversed(self.slots)):
             if not waiting.isdisjoint(own := set(map(id, slot.parameters()))):
                 self.finish(slot)
                 waiting -= own

@@ -133,7 +133,7 @@ def gather_rows(
         return _concatenated(communicator, mine.detach(), counts)
     # Every rank has to take part in the backward pass.
     mine = mine if mine.requires_grad else mine.detach().requires_grad_()
-    gathered: Tensor = _Gather.apply(mine, communicator, counts)
+    gathered: Tensor = _Gather.apply(mine, communicator, counts)  # type: ignore[no-untyped-call]
     return gathered
 
 

@@ -7,5 +7,5 @@ import torch.distributed as dist
 
 def enable() -> None:
     """Make groups created from now on compare each call's name, shapes and dtypes first."""
-    os.environ["TORCH_DISTRIBUTED_DEBUG"] = "DETAIL"  # `init_process_group` may read it again.
-    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    os.environ["TORCH_DISTRIBUTED_DEBUG"] = "DETAIL"
+    dist.set_debug_level_from_env()  # type: ignore[attr-defined]

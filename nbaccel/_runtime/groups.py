@@ -5,10 +5,11 @@ Ask for a group at each use and never keep one: after a fault in a notebook they
 
 from collections.abc import Callable
 from datetime import timedelta
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 import torch.distributed as dist
+from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 
 from nbaccel._runtime import topology
 
@@ -17,6 +18,9 @@ TIMEOUT = timedelta(days=7)
 
 _control: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()
 _torch_default_group = dist.distributed_c10d._get_default_group
+
+unregistered: WeakSet[dist.ProcessGroupGloo] = WeakSet()
+"""Groups that torch does not know of, whose ranks have to be freed after a fault too."""
 
 
 def world(
@@ -74,13 +78,12 @@ def _backend_for(device: torch.device) -> str:
     return native if native == "gloo" else f"cpu:gloo,{device.type}:{native}"
 
 
-def store() -> dist.Store:
-    """The store on which the ranks of the default group met."""
-    found: dist.Store = dist.distributed_c10d._get_default_store()
-    return found
+def store(name: str) -> Store:
+    """A corner of the store on which the ranks of the default group met."""
+    return PrefixStore(name, dist.distributed_c10d._get_default_store())
 
 
-def replace(fresh: dist.Store) -> None:
+def replace(fresh: Store) -> None:
     """Give up every group, and meet again on `fresh`. Every rank calls this."""
     backend, rank, size = dist.get_backend_config(), dist.get_rank(), dist.get_world_size()
     dist.destroy_process_group()

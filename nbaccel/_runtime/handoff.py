@@ -1,9 +1,14 @@
 """What a prepared object turns into when it travels between the kernel and a rank."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+TRAVEL = "_nbaccel_travel"
 
 
 def plain(value: Any) -> Any:
@@ -11,6 +16,20 @@ def plain(value: Any) -> Any:
     while (inner := _inside(value)) is not value:
         value = inner
     return value
+
+
+def travels_as(value: Tensor | nn.Module | Optimizer, reduce: Callable[[], Any]) -> None:
+    """Send a sharded `value` to the kernel as `reduce()` says, in the form of `__reduce__`."""
+    # A copy of `value` inherits its attributes, and must not pass for it.
+    vars(value)[TRAVEL] = id(value), reduce
+
+
+def reduction(value: Any) -> Any:
+    """What `travels_as` has said of `value`, or `None`. It may need every rank."""
+    if not issubclass(type(value), Tensor | nn.Module | Optimizer):
+        return None
+    owner, reduce = vars(value).get(TRAVEL, (None, None))
+    return reduce() if owner == id(value) else None
 
 
 def is_prepared(value: Any) -> bool:
@@ -37,3 +56,10 @@ def unwrap(model: Any, keep_compiled: bool) -> Any:
             break
         model = inner
     return model
+
+
+def unprepared(value: Any) -> Any:
+    """`value` without the wrappers of any `Accelerator`, but with the user's own."""
+    while is_prepared(value) and (inner := value._nbaccel_plain()) is not value:
+        value = inner
+    return value

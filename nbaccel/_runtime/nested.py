@@ -115,7 +115,7 @@ def send_to_device(
 
     def move(value: Any) -> Any:
         if isinstance(value, Tensor | PackedSequence):
-            return value.to(torch.device(device), non_blocking=non_blocking)
+            return value.to(device=torch.device(device), non_blocking=non_blocking)
         if isinstance(value, Mapping):
             entries = {
                 key: item if key in skipped else apply(move, item, is_whole)

@@ -1,6 +1,7 @@
 """Seeds, captures and restores the random generators of Python, NumPy, torch and the device."""
 
 import random
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -28,8 +29,29 @@ def set_seed(seed: int, device_specific: bool = False, deterministic: bool = Fal
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.manual_seed(seed)
+    seed_xla(seed)
     if deterministic:
         torch.use_deterministic_algorithms(True)
+
+
+def seed_xla(seed: int) -> None:
+    """Seed this replica's TPU generator, which torch knows nothing of, if XLA has started."""
+    native = sys.modules.get("_XLAC")
+    if native is not None and native._xla_runtime_is_initialized():
+        _Xla.set_rng_state(torch.tensor(seed % 2**63), None)
+
+
+class _Xla:
+    """torch_xla's generator is one number, for the calling thread's device."""
+
+    @staticmethod
+    def get_rng_state(_device: object) -> torch.Tensor:
+        seed = sys.modules["torch_xla.core.xla_model"].get_rng_state()
+        return torch.tensor(seed - 2**64 * (seed >= 2**63))
+
+    @staticmethod
+    def set_rng_state(state: torch.Tensor, _device: object) -> None:
+        sys.modules["torch_xla.core.xla_model"].set_rng_state(int(state) % 2**64)
 
 
 def capture(device: torch.device | None = None, kinds: Iterable[str] = HOST) -> State:
@@ -51,7 +73,7 @@ def restore(state: Mapping[str, Any], device: torch.device | None = None) -> Non
 
 
 def _device_module(device: torch.device) -> Any:
-    module = getattr(torch, device.type, None)
+    module = _Xla if device.type == "xla" else getattr(torch, device.type, None)
     return module if hasattr(module, "get_rng_state") else None
 
 

@@ -5,13 +5,14 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
-from torch.distributed.algorithms import Join
+from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from nbaccel._engine import models
 from nbaccel._engine.options import DistributedDataParallelKwargs, DistributedType, find
 from nbaccel._engine.strategy import Context, Strategy
+from nbaccel._runtime import handoff
 from nbaccel._runtime.communicator import Communicator
 from nbaccel._strategies.replica import Replica
 
@@ -44,8 +45,8 @@ class DataParallel(Strategy):
     def no_sync(self, model: nn.Module) -> AbstractContextManager[object]:
         if isinstance(route := models.route_of(model), Replica):
             return route.no_sync()
-        if isinstance(own := route.model if route else model, DistributedDataParallel):
-            return own.no_sync()  # type: ignore[no-any-return]
+        if isinstance(own := handoff.unprepared(model), DistributedDataParallel):
+            return own.no_sync()
         return nullcontext()
 
     @contextmanager
@@ -53,9 +54,7 @@ class DataParallel(Strategy):
         if self.communicator.topology.world_size == 1:
             yield
             return
-        routes = [(models.route_of(each), each) for each in prepared]
-        joinables = [r.ddp if isinstance(r, Replica) else r.model if r else e for r, e in routes]
-        joinables = [each for each in joinables if each is not None]
+        joinables = [found for found in map(_joinable, prepared) if found is not None]
         # Ranks that have run out add no gradient, so they must not count in its mean.
         with Join(joinables, divide_by_initial_world_size=False) if joinables else nullcontext():
             yield
@@ -77,3 +76,8 @@ class DataParallel(Strategy):
 
     def clear(self) -> None:
         self._replicas.clear()
+
+
+def _joinable(prepared: Any) -> Any:
+    route = models.route_of(prepared)
+    return route.ddp if isinstance(route, Replica) else handoff.unprepared(prepared)

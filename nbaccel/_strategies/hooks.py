@@ -3,8 +3,8 @@
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import GradBucket  # type: ignore[attr-defined]
 from torch.nn.parallel import DistributedDataParallel
 
 from nbaccel._engine.options import DDPCommunicationHookType, DistributedDataParallelKwargs
@@ -23,7 +23,6 @@ class Compression:
             "fp16": default_hooks.fp16_compress_hook,
             "bf16": default_hooks.bf16_compress_hook,
             "power_sgd": powerSGD_hook.powerSGD_hook,
-            "batched_power_sgd": powerSGD_hook.batched_powerSGD_hook,
         }
         wrappers: dict[str, Any] = {
             "no": lambda hook: hook,
@@ -32,7 +31,7 @@ class Compression:
         }
         for name, known in (("comm_hook", hooks), ("comm_wrapper", wrappers)):
             if (value := str(getattr(options, name))) not in known:
-                raise ConfigError(f"{name}={value!r} is not one of {', '.join(known)}.")
+                raise ConfigError(f"{name}={value!r} is not supported: use {', '.join(known)}.")
         self._hook = wrappers[str(options.comm_wrapper)](hooks[str(options.comm_hook)])
         self._options = options
         self._state_type = powerSGD_hook.PowerSGDState if "power" in options.comm_hook else None
@@ -45,7 +44,7 @@ class Compression:
         if self._state_type is not None:
             self._state = self._state_type(None, **self._options.comm_state_option)
 
-    def reduce(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    def reduce(self, bucket: GradBucket) -> torch.futures.Future[Tensor]:
         reduced: torch.futures.Future[Tensor] = self._hook(self._state, bucket)
         return reduced
 

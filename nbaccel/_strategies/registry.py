@@ -14,6 +14,7 @@ from nbaccel._engine.options import InitProcessGroupKwargs
 from nbaccel._engine.strategy import Strategy
 from nbaccel._runtime import topology
 from nbaccel._runtime.communicator import Communicator
+from nbaccel._strategies.xla import chips
 from nbaccel.errors import ConfigError
 
 
@@ -27,6 +28,9 @@ class Backend:
 
 _BACKENDS = {
     "ddp": Backend("ddp.DataParallel"),
+    "fsdp": Backend("fsdp.strategy.FullySharded"),
+    "deepspeed": Backend("deepspeed.strategy.DeepSpeed"),
+    "xla": Backend("xla.strategy.Xla", detect=chips.are_wanted),
 }
 _DEFAULT = "ddp"
 
@@ -35,7 +39,7 @@ _thread = threading.local()
 
 def choose(settings: Settings) -> type[Strategy]:
     detected = (name for name, each in _BACKENDS.items() if each.detect and each.detect(settings))
-    name = settings.strategy or next(detected, _DEFAULT)
+    name = next(detected, _DEFAULT) if settings.strategy is None else settings.strategy
     if name not in _BACKENDS:
         raise ConfigError(f"strategy={name!r} is not one of {', '.join(_BACKENDS)}.")
     module, _, kind = _BACKENDS[name].home.rpartition(".")

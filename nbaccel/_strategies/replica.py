@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -147,7 +147,7 @@ class Replica(Route):
         if not torch.is_grad_enabled() or all(t.grad_fn is None for t in nested.tensors(result)):
             return result
         # DDP copies rank 0's buffers, which autograd may have saved by now.
-        with torch.autograd._unsafe_preserve_version_counter(tuple(self.model.buffers())):
+        with torch.autograd.grad_mode._unsafe_preserve_version_counter(tuple(self.model.buffers())):
             return self.forward(lambda: result)
 
     def _require_all_used(self) -> None:
@@ -188,7 +188,7 @@ class Replica(Route):
         communicator = self._communicator
         mine = [None if p.grad is None else p.grad.is_sparse for p in parameters]
         told = communicator.exchange("optimizer.step()", mine)
-        kinds: dict[torch.dtype, list[tuple[Tensor, bool]]] = {}
+        kinds: dict[torch.dtype, list[tuple[nn.Parameter, bool]]] = {}
         for parameter, forms in zip(parameters, zip(*told, strict=True), strict=True):
             if set(forms) != {None}:
                 kinds.setdefault(parameter.dtype, []).append((parameter, any(forms)))

@@ -5,7 +5,7 @@ import os
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, cast
 
 from nbaccel._display import outlet
 from nbaccel._runtime import topology
@@ -115,7 +115,7 @@ class Trackers:
         self._next_step = position + 1
         self._chart.add(values, position)
         for tracker in self.active:
-            tracker.log(values, step=step, **options.get(tracker.name, {}))
+            tracker.log(values, step=cast(Any, step), **options.get(tracker.name, {}))
 
     def _flush(self) -> None:
         while self._unread:

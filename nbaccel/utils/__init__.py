@@ -34,6 +34,8 @@ from nbaccel._operations import (
 )
 from nbaccel._runtime.nested import send_to_device
 from nbaccel._runtime.rng import set_seed
+from nbaccel._strategies.deepspeed.plugin import DeepSpeedPlugin, DummyOptim, DummyScheduler
+from nbaccel._strategies.fsdp.plugin import FullyShardedDataParallelPlugin
 
 if TYPE_CHECKING:
     from nbaccel._display.bar import tqdm as tqdm
@@ -62,9 +64,13 @@ __all__ = [
     "AutocastKwargs",
     "DDPCommunicationHookType",
     "DataLoaderConfiguration",
+    "DeepSpeedPlugin",
     "DistributedDataParallelKwargs",
     "DistributedType",
+    "DummyOptim",
+    "DummyScheduler",
     "DynamoBackend",
+    "FullyShardedDataParallelPlugin",
     "GradScalerKwargs",
     "GradientAccumulationPlugin",
     "InitProcessGroupKwargs",

@@ -25,10 +25,27 @@ from tests.checkpoint.support import assert_same
 ALONE = Ranks(Topology(), lambda value: [value])
 DTYPES = [
     getattr(torch, name)
-    for name in (
-        "bool uint8 int8 int16 int32 int64 uint16 uint32 uint64 float16 bfloat16 float32 float64 "
-        "complex64 complex128 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e8m0fnu"
-    ).split()
+    for name in [
+        "bool",
+        "uint8",
+        "int8",
+        "int16",
+        "int32",
+        "int64",
+        "uint16",
+        "uint32",
+        "uint64",
+        "float16",
+        "bfloat16",
+        "float32",
+        "float64",
+        "complex64",
+        "complex128",
+        "float8_e4m3fn",
+        "float8_e5m2",
+        "float8_e4m3fnuz",
+        "float8_e8m0fnu",
+    ]
 ]
 
 
@@ -153,7 +170,10 @@ def test_a_pickle_is_opened_only_on_request(tmp_path):
 
 @pytest.mark.parametrize(
     ("value", "message"),
-    [(threading.Lock(), "common/x/0 is a lock"), (torch.empty(1, device="meta"), "x/0 is on the meta")],
+    [
+        (threading.Lock(), "common/x/0 is a lock"),
+        (torch.empty(1, device="meta"), "x/0 is on the meta"),
+    ],
 )
 def test_what_cannot_be_saved_is_named_and_leaves_nothing(tmp_path, value, message):
     with pytest.raises(CheckpointError, match=message):
@@ -162,7 +182,9 @@ def test_what_cannot_be_saved_is_named_and_leaves_nothing(tmp_path, value, messa
 
 
 def test_the_safetensors_library_reads_what_we_write():
-    state = {str(dtype): torch.arange(5).to(dtype) for dtype in (torch.bool, torch.half, torch.long)}
+    state = {
+        str(dtype): torch.arange(5).to(dtype) for dtype in (torch.bool, torch.half, torch.long)
+    }
     state |= {"scalar": torch.tensor(2.5), "turned": torch.randn(2, 3).T}
     file = io.BytesIO()
     file.writelines(tensorfile.chunks(state))

@@ -1,0 +1,206 @@
+import itertools
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    Subset,
+    TensorDataset,
+    WeightedRandomSampler,
+)
+
+from nbaccel import Accelerator, ConfigError, DataLoaderConfiguration, RankError, set_seed
+from nbaccel._data import tensors
+from nbaccel.data_loader import skip_first_batches
+from nbaccel.utils import gather_object
+from tests.data.support import Rows, Stream, ids
+from tests.engine.support import on_ranks, several_ranks
+
+
+class Shuffled:
+    """A sampler of the user's own, which `shuffle` puts in order."""
+
+    def __init__(self, shuffle):
+        self.shuffle = shuffle
+
+    def __iter__(self):
+        self.shuffle(order := list(range(12)))
+        return iter(order)
+
+
+def epochs(accelerator, loader, count=2):
+    loader = accelerator.prepare(loader)
+    return [
+        [i for batch in loader for i in accelerator.gather(batch["id"]).tolist()]
+        for _ in range(count)
+    ]
+
+
+@several_ranks
+def test_shuffling_agrees_across_ranks_and_changes_each_epoch(ranks):
+    def run():
+        set_seed(0, device_specific=True)
+        accelerator = Accelerator()
+        generator = torch.Generator().manual_seed(accelerator.process_index)
+        settings = [
+            {"shuffle": True},
+            {"shuffle": True, "generator": generator},
+            {"shuffle": True, "num_workers": 1, "persistent_workers": True},
+            {"sampler": WeightedRandomSampler([1] * 12, 12, replacement=False)},
+            {"sampler": Shuffled(random.shuffle)},
+            {"sampler": Shuffled(np.random.default_rng().shuffle)},
+        ]
+        for options in settings:
+            first, second, third = epochs(accelerator, DataLoader(Rows(12), 2, **options), 3)
+            assert sorted(first) == sorted(second) == list(range(12)), options
+            assert first != second != third, options
+        assert len(set(gather_object([torch.rand(()).item()]))) == ranks
+
+    on_ranks(ranks, run)
+
+
+def test_ranks_seeded_alike_keep_the_order_and_the_draws_of_one_process():
+    def run():
+        set_seed(5)
+        return epochs(Accelerator(), DataLoader(Rows(12), 2, shuffle=True)), torch.rand(()).item()
+
+    set_seed(5)
+    loader = DataLoader(Rows(12), 4, shuffle=True)
+    expected = [[*itertools.chain(*ids(loader))] for _ in range(2)], torch.rand(()).item()
+    assert on_ranks(2, run) == [expected] * 2
+
+
+def test_a_seedable_sampler_depends_only_on_its_seed_and_the_epoch():
+    config = DataLoaderConfiguration(use_seedable_sampler=True, data_seed=7)
+    loader = Accelerator(dataloader_config=config).prepare(DataLoader(Rows(9), 9, shuffle=True))
+    orders = [
+        torch.randperm(9, generator=torch.Generator().manual_seed(s)).tolist() for s in (7, 8)
+    ]
+    assert ids(loader) + ids(loader) == orders
+    loader.set_epoch(0)
+    assert ids(loader) == orders[:1]
+
+
+def test_a_distributed_sampler_is_not_sharded_twice_and_follows_the_epoch():
+    def run():
+        accelerator = Accelerator()
+        samplers = [DistributedSampler(Rows(12), 2, accelerator.process_index) for _ in range(2)]
+        plain, loader = (DataLoader(Rows(12), 2, sampler=sampler) for sampler in samplers)
+        loader = accelerator.prepare(loader)
+        for epoch, is_told in [(0, False), (1, False), (1, True), (7, True), (8, False)]:
+            plain.sampler.set_epoch(epoch)
+            if is_told:
+                loader.sampler.set_epoch(epoch)
+            assert ids(loader) == ids(plain)
+        assert (len(loader), loader.total_batch_size) == (3, 4)
+
+    on_ranks(2, run)
+
+
+def test_only_rank_0_reads_a_dispatched_dataset():
+    class Secret(Stream):
+        def __iter__(self):
+            assert Accelerator().is_main_process
+            return super().__iter__()
+
+    assert on_ranks(2, lambda: ids(Accelerator().prepare(DataLoader(Secret(5), 2)))) == [
+        [[0, 1], [4, 0]],
+        [[2, 3], [1, 2]],
+    ]
+
+
+def test_hugging_face_datasets():
+    def run():
+        import datasets
+
+        accelerator = Accelerator()
+        table = datasets.Dataset.from_dict({"id": list(range(12))})
+        with accelerator.split_between_processes(table.select(range(3)), True) as part:
+            assert list(part["id"]) == [[0, 1], [2, 2]][accelerator.process_index]
+        streamed = table.to_iterable_dataset(3).shuffle(seed=0, buffer_size=4)
+        loaders = DataLoader(table.with_format("torch"), 2, True), DataLoader(streamed, 2)
+        return [epochs(accelerator, loader) for loader in loaders]
+
+    for first, second in on_ranks(2, run)[0]:
+        assert sorted(first) == sorted(second) == list(range(12))
+        assert first != second
+
+
+def test_what_cannot_be_divided_is_refused():
+    def run():
+        accelerator = Accelerator(split_batches=True)
+        with pytest.raises(ConfigError, match="batch_size=3 equally among 2"):
+            accelerator.prepare(DataLoader(Rows(6), 3))
+        dataset = Rows(6 + accelerator.process_index)
+        list(accelerator.prepare(DataLoader(dataset, 2, shuffle=True)))
+
+    with pytest.raises(RankError, match="7 samples and rank 0's has 6"):
+        on_ranks(2, run)
+
+
+def test_a_prepared_loader_keeps_the_users_attributes_and_subclass():
+    class Doubling(DataLoader):
+        unit = "rows"
+
+        def __iter__(self):
+            return (2 * batch for batch in super().__iter__())
+
+    loader = Accelerator().prepare(Doubling(range(3), 2))
+    assert [batch.tolist() for batch in loader] == [[0, 2], [4]]
+    assert (loader.unit, loader.batch_size, loader.total_dataset_length) == ("rows", 2, 3)
+    loader.collate_fn = sum
+    assert list(loader) == [2, 4]
+
+
+def test_a_sized_loader_loads_no_batch_before_its_turn():
+    loaded = []
+    loader = Accelerator().prepare(DataLoader(range(3), collate_fn=loaded.extend))
+    assert [len(loaded) for _ in loader] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("dataset", [Rows(7), Stream(7)])
+def test_skipping_first_batches(dataset):
+    plain = DataLoader(dataset, 2)
+    for loader in plain, Accelerator().prepare(plain):
+        rest = skip_first_batches(loader, 3)
+        assert ids(rest) == ids(rest) == [[6]]
+        assert isinstance(dataset, Stream) or len(rest) == 1
+        assert ids(skip_first_batches(loader, 9)) == []
+        assert ids(loader) == ids(plain)
+    with pytest.raises(ConfigError, match="num_batches=-1"):
+        skip_first_batches(plain, -1)
+
+
+class Negated(TensorDataset):
+    def __getitem__(self, index):
+        return tuple(-part for part in super().__getitem__(index))
+
+
+def test_indexing_whole_batches_changes_nothing():
+    images = torch.randn(9, 3, 2, 2).to(memory_format=torch.channels_last)
+    columns = images, torch.arange(9), torch.randn(2, 9).T
+    whole = TensorDataset(*columns)
+    quick = [whole, Subset(Subset(whole, [8, -2, 0, 3, 3]), [4, 0, 1]), Subset(whole, np.arange(5))]
+    cases = [(DataLoader(dataset, 2, True), True) for dataset in quick]
+    cases += [(DataLoader(Negated(*columns), 2), False), (DataLoader(whole, None), False)]
+    cases += [(DataLoader(whole, 2, collate_fn=lambda rows: list(rows[0])), False)]
+    for loader, is_quick in cases:
+        assert tensors.suits(loader) == is_quick
+        results = []
+        for each in loader, Accelerator().prepare(loader):
+            torch.manual_seed(0)
+            results.append([*each, [torch.rand(1)]])
+        torch.testing.assert_close(*results, rtol=0, atol=0, check_stride=True)
+        assert type(results[0][0]) is type(results[1][0])
+
+
+@pytest.mark.gpu
+def test_batches_arrive_on_the_gpu_unchanged():
+    accelerator, plain = Accelerator(), DataLoader(Rows(64), 5)
+    for ours, theirs in zip(accelerator.prepare(plain), plain, strict=True):
+        assert ours["x"].device == accelerator.device
+        assert torch.equal(ours["x"].cpu(), theirs["x"])
+        assert ours["text"] == theirs["text"]
