@@ -38,8 +38,10 @@ if TYPE_CHECKING:
     from nbaccel.utils import AutocastKwargs as AutocastKwargs
     from nbaccel.utils import DataLoaderConfiguration as DataLoaderConfiguration
     from nbaccel.utils import DDPCommunicationHookType as DDPCommunicationHookType
+    from nbaccel.utils import DeepSpeedPlugin as DeepSpeedPlugin
     from nbaccel.utils import DistributedDataParallelKwargs as DistributedDataParallelKwargs
     from nbaccel.utils import DistributedType as DistributedType
+    from nbaccel.utils import FullyShardedDataParallelPlugin as FullyShardedDataParallelPlugin
     from nbaccel.utils import GradScalerKwargs as GradScalerKwargs
     from nbaccel.utils import InitProcessGroupKwargs as InitProcessGroupKwargs
     from nbaccel.utils import ProfileKwargs as ProfileKwargs
@@ -78,8 +80,10 @@ _HOMES = {
     "AutocastKwargs": "utils",
     "DataLoaderConfiguration": "utils",
     "DDPCommunicationHookType": "utils",
+    "DeepSpeedPlugin": "utils",
     "DistributedDataParallelKwargs": "utils",
     "DistributedType": "utils",
+    "FullyShardedDataParallelPlugin": "utils",
     "GradScalerKwargs": "utils",
     "InitProcessGroupKwargs": "utils",
     "ProfileKwargs": "utils",

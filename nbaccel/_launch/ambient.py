@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from nbaccel._launch import preferences
+from nbaccel._runtime import rng
 
 
 @dataclass(frozen=True, repr=False)  # the environment holds secrets
@@ -84,6 +85,7 @@ def apply_randomness(randomness: Randomness, device: torch.device) -> None:
     np.random.set_state(randomness.numpy)
     if device.type != "cpu":
         torch.manual_seed(randomness.seed)
+        rng.seed_xla(randomness.seed)
     torch.set_rng_state(torch.frombuffer(bytearray(randomness.torch), dtype=torch.uint8))
 
 

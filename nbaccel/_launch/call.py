@@ -12,6 +12,7 @@ from nbaccel._launch.packing import ToKernel
 from nbaccel._launch.rank import Rank
 from nbaccel._launch.unpacking import Parcel
 from nbaccel._runtime import recovery
+from nbaccel._strategies import travel
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,10 @@ class Call:
     wanted: bool
 
     def run(self, rank: Rank, /) -> Returned:
+        with travel.launched(self.wanted):
+            return self._call(rank)
+
+    def _call(self, rank: Rank) -> Returned:
         (function, args, kwargs), entered = rank.unpack(self.parcel)
         witness = _Witness([each for each in entered if isinstance(each, torch.nn.Module)])
         with drawing.figures_shown():

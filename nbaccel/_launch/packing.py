@@ -236,6 +236,9 @@ class ToKernel(Packer):
         token = self._ledger.token(value)
         return super().reduce_definition(value) if token is None else (unpacking.held, (token,))
 
+    def reduce_instance(self, value: Any) -> Any:
+        return handoff.reduction(value) or super().reduce_instance(value)
+
     def unwrapped(self, value: Any) -> Any:
         sharding = sys.modules.get("torch.distributed.tensor")
         if sharding is not None and issubclass(type(value), sharding.DTensor):

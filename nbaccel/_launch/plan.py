@@ -1,7 +1,6 @@
 """Decides how many processes to start on this machine, and what each one is told."""
 
 import os
-import socket
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -9,11 +8,14 @@ import torch
 
 from nbaccel._config import resolve
 from nbaccel._config.settings import Settings
+from nbaccel._launch import tpu
+from nbaccel._launch import network
 from nbaccel._launch.protocol import Seating
 from nbaccel._launch.rendezvous import Meeting
 from nbaccel._runtime import devices, events
 from nbaccel._runtime.devices import Devices
 from nbaccel._runtime.topology import Topology
+from nbaccel._strategies.xla.chips import Chips
 from nbaccel.errors import ConfigError
 
 _MOST_RANKS = 64
@@ -69,10 +71,7 @@ class Plan:
             "TORCHELASTIC_RESTART_COUNT": str(self.restarts),
             "OMP_NUM_THREADS": str(self.threads),
         }
-        if meeting.loopback:
-            interface = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
-            variables.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
-        return variables
+        return variables | network.interfaces(meeting.address.host)
 
 
 @dataclass(frozen=True)
@@ -85,6 +84,12 @@ class _OneSeat:
         serve(0, self.topology, self.device)
 
 
+@dataclass(frozen=True)
+class _TpuPlan(Plan):
+    def seating(self, process: int, meeting: Meeting) -> Seating:
+        return tpu.Chip(process, Chips(self.processes, self.ranks_each))
+
+
 def for_settings(settings: Settings) -> Plan:
     """Refuses what this machine cannot do. It initialises no device."""
     if events.has_sink() or os.environ.get("TORCHELASTIC_RUN_ID"):
@@ -92,6 +97,9 @@ def for_settings(settings: Settings) -> Plan:
             "Ranks cannot be launched from inside a rank: this code already runs on every rank. "
             "Call the function directly."
         )
+    if chips := tpu.chips_for(settings):
+        settings = replace(settings, num_processes=chips.cores, strategy="xla")
+        return _TpuPlan(settings, Devices("xla"), chips.cores, chips.cores_each, chips.cores == 1)
     found = devices.usable(settings)
     ranks = settings.processes_per_machine or len(found.indices) or 1
     found.require(ranks)

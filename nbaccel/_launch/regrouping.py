@@ -62,6 +62,8 @@ def describe() -> list[Group]:
 
 def release() -> None:
     """Make every pending and future call on this rank's groups fail. For the side thread."""
+    for backend in list(groups.unregistered):
+        _close_connections(backend)
     for group in _live():
         for device in group._device_types:
             with suppress(RuntimeError):

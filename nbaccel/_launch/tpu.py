@@ -1,24 +1,16 @@
 """Lays a launch out on a TPU: a process for each chip, and a rank for each of its cores."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from nbaccel._config.settings import Settings
-from nbaccel._launch.plan import Plan
-from nbaccel._launch.protocol import Seating
-from nbaccel._launch.rendezvous import Meeting
-from nbaccel._runtime.devices import Devices
 from nbaccel._strategies.xla import chips, replicas
 from nbaccel._strategies.xla.chips import Chips
 
 
 @dataclass(frozen=True)
-class TpuPlan(Plan):
-    def seating(self, process: int, meeting: Meeting) -> Seating:
-        return _Chip(process, Chips(self.processes, self.ranks_each))
+class Chip:
+    """The seating of one process."""
 
-
-@dataclass(frozen=True)
-class _Chip:
     number: int
     among: Chips
 
@@ -26,13 +18,10 @@ class _Chip:
         replicas.run(self.number, self.among, serve)
 
 
-def plan(settings: Settings) -> Plan:
+def chips_for(settings: Settings) -> Chips | None:
+    """The chips to launch on, or `None` if this launch is not for a TPU."""
+    if not chips.are_wanted(settings):
+        return None
     used = chips.choose(chips.available(), settings)
     chips.require_free()
-    return TpuPlan(
-        replace(settings, num_processes=used.cores, strategy="xla"),
-        Devices("xla"),
-        used.cores,
-        ranks_each=used.cores_each,
-        ranks_are_known=used.cores == 1,
-    )
+    return used

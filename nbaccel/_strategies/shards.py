@@ -1,8 +1,9 @@
 """Describes the parts of a tensor that one rank holds, whatever library divided it."""
 
+import copy
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeGuard
 
@@ -130,6 +131,12 @@ def is_dtensor(value: object) -> TypeGuard[Any]:
     return module is not None and isinstance(value, module.DTensor)
 
 
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a `DTensor` as a view, or any other tensor, detached."""
+    detached: Tensor = tensor.detach()
+    return detached.to_local() if is_dtensor(detached) else detached
+
+
 def of_dtensor(tensor: Any) -> Shards:
     """The block of a `DTensor` that is here, as a view. Makes no collective call."""
     from torch.distributed.tensor import Shard
@@ -171,3 +178,12 @@ def whole(value: Any, communicator: Communicator) -> Any:
     # Each byte is zero on all ranks but one, so this sum is exact for every dtype.
     summed = communicator.all_reduce(mine.view(-1).view(torch.uint8))
     return summed.view(value.dtype).view(value.shape).to(_CPU)
+
+
+def all_whole(state: dict[str, Any], join: Callable[[Any], Any]) -> dict[str, Any]:
+    """A state dict with each value passed through `join`. Tied keys stay tied."""
+    distinct = {id(value): value for value in state.values()}
+    joined = {number: join(value) for number, value in distinct.items()}
+    result = copy.copy(state)
+    result.update({key: joined[id(value)] for key, value in state.items()})
+    return result

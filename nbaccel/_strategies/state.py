@@ -33,7 +33,7 @@ class ModelState:
     def put(self, saved: dict[str, Any], **options: Any) -> None:
         """Load `saved`, whose tensors are `Stored`, and which is known to fit."""
         targets, state = self.module.state_dict(), copy.copy(saved)
-        live = dict(self.module.named_parameters(remove_duplicate=False))
+        live: dict[str, Tensor] = dict(self.module.named_parameters(remove_duplicate=False))
         live.update(self.module.named_buffers(remove_duplicate=False))
         for key, value in saved.items():
             if not isinstance(value, Stored):

@@ -1,0 +1,121 @@
+"""DeepSpeed's options, and the stand-ins for an optimizer and a scheduler that its JSON defines."""
+
+import copy
+import json
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from nbaccel._config import schema
+from nbaccel.errors import ConfigError
+
+_KEYS = {"transformer_moe_cls_names": "deepspeed_moe_layer_cls_names"}
+_NOT_KEYS = ("hf_ds_config", "is_train_batch_min", "deepspeed_config")
+
+
+@dataclass
+class DeepSpeedPlugin:
+    """How `prepare` uses DeepSpeed. A field left at `None` comes from `deepspeed_config`.
+
+    Example:
+        >>> accelerator = Accelerator(deepspeed_plugin=DeepSpeedPlugin(zero_stage=2))
+    """
+
+    hf_ds_config: Any = None
+    """DeepSpeed's own config, as a dict or a JSON file. Its `"auto"` values are filled in."""
+    gradient_accumulation_steps: int | None = None
+    gradient_clipping: float | None = None
+    """The largest norm of the gradients. By default they are not clipped."""
+    zero_stage: int | None = None
+    """Shard the optimizer's state (1), also gradients (2, the default), or also weights (3)."""
+    is_train_batch_min: bool = True
+    """Has no effect: nothing that DeepSpeed computes here depends on the size of a batch."""
+    offload_optimizer_device: str | None = None
+    """`"cpu"` or `"none"`."""
+    offload_param_device: str | None = None
+    """`"cpu"` or `"none"`, for stage 3."""
+    offload_optimizer_nvme_path: str | None = None
+    offload_param_nvme_path: str | None = None
+    zero3_init_flag: bool | None = None
+    """Under stage 3, transformers' `from_pretrained` shards a model as it builds it."""
+    zero3_save_16bit_model: bool | None = None
+    """Has no effect: the whole model can always be saved."""
+    transformer_moe_cls_names: str | None = None
+    """Classes that stage 3 gathers as one, because ranks call different parts of them."""
+    deepspeed_config: dict[str, Any] = field(init=False, default_factory=dict)
+    """DeepSpeed's config. It can be edited until `prepare`, which fills in the rest."""
+
+    def __post_init__(self) -> None:
+        self.section()
+        if self.hf_ds_config is not None:
+            self.deepspeed_config = read(self.hf_ds_config)
+
+    def section(self) -> dict[str, Any]:
+        """The fields that were given, as the keys of `deepspeed_config` in a config file."""
+        names = [each.name for each in fields(self) if each.name not in _NOT_KEYS]
+        given = {_KEYS.get(name, name): getattr(self, name) for name in names}
+        section: dict[str, Any] = schema.clean({"deepspeed_config": given})["deepspeed_config"]
+        return section
+
+
+def read(source: Any) -> dict[str, Any]:
+    """A DeepSpeed config from a dict, a file, or an object that has one as its `config`."""
+    source = getattr(source, "config", source)
+    if isinstance(source, Mapping):
+        return copy.deepcopy(dict(source))
+    if not isinstance(source, str | os.PathLike):
+        raise ConfigError(f"hf_ds_config takes a dict or a path, not a {type(source).__name__}.")
+    try:
+        config = json.loads(Path(source).expanduser().read_bytes(), object_pairs_hook=_distinct)
+    except OSError as error:
+        raise ConfigError(
+            f"DeepSpeed's config {source} cannot be read: {error.strerror}."
+        ) from None
+    except ValueError as error:
+        raise ConfigError(f"DeepSpeed's config {source} is not valid JSON: {error}.") from None
+    if not isinstance(config, dict):
+        raise ConfigError(f"DeepSpeed's config {source} must hold an object, in braces.")
+    return config
+
+
+def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    keys = [key for key, _ in pairs]
+    if repeated := [key for key in keys if keys.count(key) > 1]:
+        raise ValueError(f"{repeated[0]!r} is given twice")
+    return dict(pairs)
+
+
+class DummyOptim:
+    """Stands in `prepare` for the optimizer of DeepSpeed's JSON, and fills its `"auto"` values."""
+
+    _nbaccel_role = "optimizers"
+
+    def __init__(
+        self, params: Iterable[Any], lr: float = 0.001, weight_decay: float = 0, **kwargs: Any
+    ) -> None:
+        self.params, self.lr, self.weight_decay = list(params), lr, weight_decay
+        self.kwargs = kwargs
+
+
+class DummyScheduler:
+    """Stands in `prepare` for the scheduler of DeepSpeed's JSON, and fills its `"auto"` values.
+
+    Without one there, `lr_scheduler_callable(optimizer)` makes it. It advances once with each
+    update, by itself, so calling its `step` changes nothing.
+    """
+
+    _nbaccel_role = "schedulers"
+
+    def __init__(
+        self,
+        optimizer: Any,
+        total_num_steps: int | None = None,
+        warmup_num_steps: int = 0,
+        lr_scheduler_callable: Callable[[Any], Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self.optimizer, self.lr_scheduler_callable = optimizer, lr_scheduler_callable
+        self.total_num_steps, self.warmup_num_steps = total_num_steps, warmup_num_steps
+        self.kwargs = kwargs

@@ -1,0 +1,305 @@
+"""ZeRO: DeepSpeed's engine trains one model and its optimizer behind the usual loop."""
+
+import math
+import os
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from nbaccel._engine import models
+from nbaccel._engine.options import DistributedType
+from nbaccel._engine.precision import Precision
+from nbaccel._engine.strategy import Context, Parts
+from nbaccel._runtime import handoff, nested
+from nbaccel._runtime.communicator import Communicator
+from nbaccel._strategies import shards, state, travel
+from nbaccel._strategies.deepspeed import config, partitions
+from nbaccel._strategies.deepspeed.optimizer import SelfStepping, ZeroOptimizer
+from nbaccel._strategies.deepspeed.plugin import DeepSpeedPlugin, DummyOptim, DummyScheduler
+from nbaccel._strategies.sharding import Sharding
+from nbaccel.errors import ConfigError
+
+# On flat partitions these would run, and compute something else.
+_NEED_SHAPES = ("Adafactor", "Muon", "LBFGS", "SparseAdam")
+_LATER_ATTRIBUTES = ("ds_", "applied_pre_backward", "_original_parameters", "_external_params")
+
+
+class _Precision(Precision):
+    """DeepSpeed scales the loss by itself."""
+
+    def skipped(self, optimizer: Optimizer) -> bool:
+        return isinstance(optimizer, ZeroOptimizer) and optimizer.overflowed
+
+
+class _ThroughEngine(models.Route):
+    engine: Any
+    optimizer: ZeroOptimizer | None = None
+
+    def __init__(self, model: nn.Module, precision: Precision) -> None:
+        super().__init__(model, precision)
+        if precision.dtype is not None:
+            # Inside the engine, which turns off any autocast that it finds around it.
+            self._open: list[ExitStack] = []
+            model.register_forward_pre_hook(self._enter, with_kwargs=True)
+            model.register_forward_hook(self._leave, always_call=True)
+
+    def _enter(self, _model: nn.Module, args: Any, kwargs: Any) -> Any:
+        def narrowed(leaf: Any) -> Any:
+            is_float = isinstance(leaf, Tensor) and leaf.is_floating_point()
+            return leaf.to(self.precision.dtype) if is_float else leaf
+
+        self._open.append(ExitStack())
+        self._open[-1].enter_context(self.precision.autocast())
+        return nested.apply(narrowed, (args, kwargs))
+
+    def _leave(self, *_: Any) -> None:
+        if self._open:
+            self._open.pop().close()
+
+    def forward(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self.optimizer is not None:
+            self.optimizer.before_forward()
+        output = self.engine(*args, **kwargs)
+        return self.cast(lambda: output)
+
+    def attribute(self, name: str) -> Any:
+        return self.model if name == "module" else getattr(self.engine, name)
+
+
+class DeepSpeed(Sharding):
+    name = "DeepSpeed"
+
+    @classmethod
+    def distributed_type(cls, communicator: Communicator) -> DistributedType:
+        return DistributedType.DEEPSPEED
+
+    def __init__(self, context: Context) -> None:
+        if not isinstance(context.plugin, DeepSpeedPlugin | None):
+            kind = type(context.plugin)
+            raise ConfigError(
+                f"deepspeed_plugin is a {kind.__module__}.{kind.__name__}. "
+                "Give one DeepSpeedPlugin, imported from nbaccel."
+            )
+        given = context.plugin or DeepSpeedPlugin()
+        self._config, settings = config.begin(given, context.settings)
+        self._section = {**settings.deepspeed_config, **given.section()}
+        self.plugin = replace(given, hf_ds_config=None, zero_stage=self._config.stage)
+        self.plugin.hf_ds_config = given.hf_ds_config
+        self.plugin.deepspeed_config = self._config.values
+        super().__init__(replace(context, settings=settings))
+        self.precision = _Precision(settings.mixed_precision, self.device, context.handlers)
+        self.precision.scaler = None
+        self._optimizer: ZeroOptimizer | None = None
+        self._library = self._import()
+        if self._section.get("zero3_init_flag") and self._config.stage == 3:
+            self._shard_while_building()
+
+    def _import(self) -> Any:
+        if find_spec("deepspeed") is None:
+            raise ConfigError('DeepSpeed is not installed: pip install "nbaccel[deepspeed]"')
+        if self.settings.mixed_precision == "fp16" and self.device.type == "cpu":
+            raise ConfigError('DeepSpeed has no fp16 on the CPU. Use mixed_precision="bf16".')
+        os.environ.setdefault("DS_ACCELERATOR", self.device.type)
+        # It takes this for the number of its device.
+        os.environ["LOCAL_RANK"] = str(self.device.index or os.environ.get("LOCAL_RANK", 0))
+        library = import_module("deepspeed")
+        # On a CPU it would spend minutes compiling a shared-memory stand-in for gloo.
+        library.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        return library
+
+    def _shard_while_building(self) -> None:
+        if find_spec("transformers") is None:
+            raise ConfigError("zero3_init_flag needs transformers: pip install transformers")
+        self.world()
+        early = self._without_training()
+        config.size_batches(early, None, self.communicator.topology.world_size)
+        config.size_buckets(early, None)
+        # transformers looks for this object, to which it keeps only a weak reference.
+        integration = import_module("transformers.integrations.deepspeed")
+        self._announcement = integration.HfDeepSpeedConfig(config.finish(early))
+
+    def _without_training(self) -> config.Config:
+        values = self._config.copy().values
+        values.get("zero_optimization", {}).pop("offload_optimizer", None)
+        return config.Config(
+            {k: v for k, v in values.items() if k not in ("optimizer", "scheduler")}
+        )
+
+    def prepare(self, parts: Parts) -> Parts:
+        trained = self._trained_model(parts)
+        for index, model in enumerate(parts.models):
+            if model is trained:
+                parts.models[index] = self._train(model, parts)
+            elif self._config.stage == 3:
+                route, _ = self._start(model, self._without_training(), parts)
+                parts.models[index] = models.routed(route)
+            else:
+                parts.models[index] = self.prepare_model(model, parts.place)
+        if any(isinstance(scheduler, DummyScheduler) for scheduler in parts.schedulers):
+            raise ConfigError("Prepare one DummyScheduler, in the same call as its optimizer.")
+        return parts
+
+    def _trained_model(self, parts: Parts) -> nn.Module | None:
+        if not parts.optimizers:
+            return None
+        if len(parts.optimizers) > 1 or self._optimizer is not None:
+            raise ConfigError(
+                "DeepSpeed trains with one optimizer. Put the parameters in groups of one, or use "
+                "FSDP. To start again with another, call accelerator.free_memory() first."
+            )
+        [optimizer] = parts.optimizers
+        if (kind := type(optimizer).__name__) in _NEED_SHAPES:
+            raise ConfigError(f"{kind} needs each weight's shape, which ZeRO flattens. Use FSDP.")
+        wanted = {p for _, parameters in _groups(optimizer) for p in parameters}
+        for model in parts.models:
+            if wanted <= set(model.parameters()):
+                return model
+        raise ConfigError(
+            "DeepSpeed needs the optimizer in the same call to prepare as one model that holds "
+            "all of its parameters: `model, optimizer = accelerator.prepare(model, optimizer)`."
+        )
+
+    def _train(self, model: nn.Module, parts: Parts) -> nn.Module:
+        [optimizer], scheduler = parts.optimizers, next(iter(parts.schedulers), None)
+        chosen = self._config.copy()
+        config.describe_training(chosen, optimizer, scheduler)
+        groups, earlier = _groups(optimizer), None
+        arguments = {"lr_scheduler": getattr(scheduler, "lr_scheduler_callable", None)}
+        if isinstance(optimizer, DummyOptim):
+            arguments["model_parameters"] = [options for options, _ in groups]
+        else:
+            arguments["optimizer"] = optimizer
+            earlier = optimizer.state_dict() if optimizer.state else None
+        route, layout = self._start(model, chosen, parts, **arguments)
+        self._config.values.update(chosen.values)
+        self._optimizer = parts.optimizers[0] = ZeroOptimizer(layout, groups, self.communicator)
+        route.optimizer = self._optimizer
+        if earlier is not None:
+            self._optimizer.load_state_dict(earlier)
+        if isinstance(scheduler, DummyScheduler):
+            parts.schedulers[0] = SelfStepping(layout.engine.lr_scheduler)
+        return models.routed(route)
+
+    def _start(
+        self, model: nn.Module, chosen: config.Config, parts: Parts, **arguments: Any
+    ) -> tuple[_ThroughEngine, partitions.Layout]:
+        me = self.communicator.topology
+        config.size_batches(chosen, parts.batch_size, me.world_size)
+        config.size_buckets(chosen, getattr(getattr(model, "config", None), "hidden_size", None))
+        final = config.finish(chosen)
+        if empty := next((name for name, p in model.named_parameters() if p.is_meta), None):
+            raise ConfigError(f"{empty} is empty. Load the model first, or use zero3_init_flag.")
+        tensors = (*model.named_parameters(), *model.named_buffers(remove_duplicate=False))
+        dtypes = {name: tensor.dtype for name, tensor in tensors}
+        self.world()
+        self.transform(model)
+        with travel.undone(model, _tidy):
+            if names := self._section.get("deepspeed_moe_layer_cls_names"):
+                self._library.utils.set_z3_leaf_modules(model, names)
+            route = _ThroughEngine(model, self.precision)
+            route.engine = self._library.initialize(model=model, config=final, **arguments)[0]
+            layout = partitions.Layout(route.engine, me.rank)
+            view = vars(model)["_nbaccel_state"] = partitions.ZeroModelState(model, layout, dtypes)
+        for name, parameter in model.named_parameters():
+            self.porter.carry(parameter, partial(self._join, view, name))
+        for name, buffer in model.named_buffers():
+            if buffer.dtype != dtypes[name]:
+                handoff.travels_as(buffer, partial(_converted, buffer, dtypes[name]))
+        return route, layout
+
+    def _join(self, view: partitions.ZeroModelState, name: str, parameter: Tensor) -> Tensor:
+        whole: Tensor = shards.whole(view.value(name, parameter), self.communicator)
+        return whole
+
+    def _training(self) -> ZeroOptimizer:
+        if self._optimizer is None:
+            raise ConfigError(
+                "DeepSpeed has nothing to train yet: "
+                "`model, optimizer = accelerator.prepare(model, optimizer)`."
+            )
+        return self._optimizer
+
+    def backward(self, loss: Tensor, last: bool, **kwargs: Any) -> None:
+        self._training().backward(loss, last, **kwargs)
+
+    def scale_gradients(self, parameters: Sequence[Tensor], factor: float | Tensor) -> None:
+        self._training().scale(float(factor))
+
+    def discard_gradients(self, parameters: Sequence[Tensor]) -> None:
+        if self._optimizer is not None:
+            self._optimizer.give_up()
+
+    def clip_grad_norm_(
+        self, parameters: Sequence[Tensor], max_norm: float, norm_type: float
+    ) -> Tensor:
+        optimizer = self._clipped(parameters)
+        if float(norm_type) != 2:
+            raise ConfigError(f"DeepSpeed clips by the 2-norm only, not by norm_type={norm_type}.")
+        norm = optimizer.norm()
+        if math.isfinite(value := float(norm)):
+            optimizer.scale(min(1.0, max_norm / (value + 1e-6)))
+        return norm.to(self.device)
+
+    def clip_grad_value_(self, parameters: Sequence[Tensor], clip_value: float) -> None:
+        self._clipped(parameters).clamp(clip_value)
+
+    def _clipped(self, parameters: Iterable[Tensor]) -> ZeroOptimizer:
+        optimizer = self._training()
+        if not optimizer.trained <= set(parameters):
+            raise ConfigError("DeepSpeed clips all gradients together. Pass model.parameters().")
+        return optimizer
+
+    def state_dict(self, parameters: Sequence[Tensor]) -> dict[str, Any]:
+        if parameters:
+            warnings.warn(
+                "This checkpoint is taken in the middle of an update, whose gradients so far "
+                "DeepSpeed cannot save. To resume exactly, save when accelerator.sync_gradients.",
+                stacklevel=1,
+            )
+        if self._optimizer is None or self.settings.mixed_precision != "fp16":
+            return {}
+        scaler = vars(self._optimizer.engine.optimizer.loss_scaler)
+        return {key: value for key, value in scaler.items() if type(value) in (int, float)}
+
+    def load_state_dict(self, state: dict[str, Any], parameters: Sequence[Tensor]) -> None:
+        if self._optimizer is not None and self.settings.mixed_precision == "fp16":
+            vars(self._optimizer.engine.optimizer.loss_scaler).update(state)
+
+    def clear(self) -> None:
+        super().clear()
+        self._optimizer = None
+
+    def full_state_dict(self, model: nn.Module) -> dict[str, Any]:
+        parts = state.of_model(model).get()
+        if any(map(shards.is_sharded, parts.values())):
+            self.communicator.barrier("get_state_dict()")
+        return shards.all_whole(parts, partial(shards.whole, communicator=self.communicator))
+
+
+def _groups(optimizer: Any) -> list[partitions.Group]:
+    if not isinstance(optimizer, DummyOptim):
+        return [(group, list(group["params"])) for group in optimizer.param_groups]
+    if not all(isinstance(each, dict) for each in optimizer.params):
+        optimizer.params = [{"params": optimizer.params}]
+    for group in optimizer.params:
+        group["params"] = list(group["params"])
+    return [({**group}, list(group["params"])) for group in optimizer.params]
+
+
+def _tidy(_module: nn.Module, copy: nn.Module) -> None:
+    for name in [name for name in vars(copy) if name.startswith(_LATER_ATTRIBUTES)]:
+        del vars(copy)[name]
+    vars(copy)["_parameters"] = dict(dict.items(copy._parameters))
+
+
+def _converted(buffer: Tensor, dtype: torch.dtype) -> tuple[Any, ...]:
+    return next, (iter([buffer.to(dtype)]),)

@@ -1,0 +1,1 @@
+"""Sharded weights, gradients and optimizer state, through torch's `fully_shard`."""

@@ -1,0 +1,253 @@
+"""Each rank keeps a part of every weight, and a block is whole only while it computes.
+
+Gradients are reduced after every batch, even within a window of accumulation: keeping them back
+would give each rank a whole copy.
+"""
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+    register_fsdp_forward_method,
+)
+from torch.distributed.tensor.experimental import implicit_replication
+from torch.optim import Optimizer
+
+from nbaccel._engine import models
+from nbaccel._engine.options import DistributedType
+from nbaccel._engine.precision import Precision
+from nbaccel._engine.strategy import Context
+from nbaccel._runtime import handoff, nested, recovery
+from nbaccel._runtime.communicator import Communicator
+from nbaccel._strategies import shards, state, travel
+from nbaccel._strategies.fsdp import activations, blocks, filling, plugin
+from nbaccel._strategies.sharding import Sharding
+from nbaccel._strategies.shards import Stored, is_dtensor, local
+from nbaccel.errors import ConfigError
+
+
+class _Precision(Precision):
+    def unscale(self, optimizer: Optimizer) -> None:
+        with _mixing():
+            super().unscale(optimizer)
+
+
+def _mixing() -> AbstractContextManager[object]:
+    """Lets one fused operation take both sharded and whole parameters."""
+    return implicit_replication()
+
+
+class FullySharded(Sharding):
+    name = "FSDP"
+
+    @classmethod
+    def distributed_type(cls, communicator: Communicator) -> DistributedType:
+        return DistributedType.FSDP
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        me = self.communicator.topology
+        self.precision = _Precision(self.settings.mixed_precision, self.device, context.handlers)
+        self._options = plugin.options(
+            context.plugin, self.settings.fsdp_config, me.world_size, me.local_world_size
+        )
+        self.plugin = context.plugin or plugin.FullyShardedDataParallelPlugin(fsdp_version=2)
+        self._units: list[Any] = []
+        self._whole: set[Tensor] = set()
+
+    @cached_property
+    def _mesh(self) -> DeviceMesh:
+        group, size = self.world(), self._options.shard_size
+        if size == group.size():
+            mesh = DeviceMesh.from_group(group, self.device.type)
+        else:
+            shape, names = (group.size() // size, size), ("replicate", "shard")
+            mesh = init_device_mesh(self.device.type, shape, mesh_dim_names=names)
+        recovery.cannot_regroup(mesh, self.name)  # Every shard refers to it.
+        return mesh
+
+    def prepare_model(self, model: nn.Module, place: bool) -> nn.Module:
+        if not any(map(is_dtensor, model.parameters())):
+            self._shard(model)
+        elif not isinstance(model, FSDPModule):
+            raise ConfigError(
+                f"A part of this {type(model).__name__} is sharded already. Prepare the outermost "
+                "model once, after wrapping it (with peft, say) and tying its weights."
+            )
+        self._units += [module for module in model.modules() if isinstance(module, FSDPModule)]
+        for parameter in model.parameters():
+            if is_dtensor(parameter):
+                self.porter.carry(parameter, self._join)
+            else:
+                self._whole.add(parameter)
+        return models.with_precision(model, self.precision)
+
+    def _shard(self, model: nn.Module) -> None:
+        options = self._options
+        chosen = blocks.choose(model, options.wrapping)
+        blocks.whole_parameters(model, options.ignored)  # A mistake is found before any change.
+        filler = filling.Filler(model, self.communicator)
+        is_native = options.recompute and activations.recompute_natively(model)
+        self.transform(model)
+        with travel.undone(model, _reshard):
+            if options.recompute and not is_native:
+                activations.recompute(chosen)
+            if options.offload_activations:
+                activations.offload(model, self.device)
+            # Batch norm cannot mix 16-bit weights with its 32-bit statistics.
+            norms = [m for m in model.modules() if self._casts and _has_statistics(m)]
+            for block in (*blocks.separable(model, [*chosen, *norms]), model):
+                filler.bring(block)
+                block.register_forward_hook(_without_views)
+                fully_shard(
+                    block,
+                    mesh=self._mesh,
+                    reshard_after_forward=options.reshard,
+                    mp_policy=MixedPrecisionPolicy() if block in norms else self._policy,
+                    offload_policy=self._offload,
+                    ignored_params=set(blocks.whole_parameters(model, options.ignored)),
+                )
+            if hasattr(model, "generate"):
+                # peft's goes straight to the model inside, past the root's hooks.
+                register_fsdp_forward_method(model, "generate")
+            is_offloaded = isinstance(self._offload, CPUOffloadPolicy)
+            filler.allocate(
+                torch.device("cpu") if is_offloaded else self.device, options.initialise
+            )
+            vars(model)["_nbaccel_load"] = partial(filling.load, model)
+        if not chosen and options.wrapping.policy != "NO_WRAP" and self._is_large(model):
+            warnings.warn(
+                f"FSDP found no blocks in this {type(model).__name__}, so all of it is gathered "
+                "at once. Name their class in transformer_cls_names_to_wrap.",
+                stacklevel=1,
+            )
+
+    def _is_large(self, model: nn.Module) -> bool:
+        size = sum(parameter.numel() for parameter in model.parameters())
+        return size > self._options.wrapping.min_parameters
+
+    @cached_property
+    def _policy(self) -> MixedPrecisionPolicy:
+        if self._options.precision is not None:
+            return MixedPrecisionPolicy(**self._options.precision)
+        if self.precision.dtype is None:
+            return MixedPrecisionPolicy()
+        return MixedPrecisionPolicy(self.precision.dtype, torch.float32)
+
+    @property
+    def _casts(self) -> bool:
+        return self._policy.param_dtype not in (None, torch.float32)
+
+    @cached_property
+    def _offload(self) -> OffloadPolicy:
+        given = self._options.offload
+        if isinstance(given, OffloadPolicy):
+            return given
+        return CPUOffloadPolicy(pin_memory=self.device.type != "cpu") if given else OffloadPolicy()
+
+    def _join(self, value: Any) -> Any:
+        # Not through the mesh, whose groups `end_training` may have closed.
+        mine = shards.of_dtensor(value) if is_dtensor(value) else value
+        return shards.whole(mine, self.communicator)
+
+    def scale_gradients(self, parameters: Sequence[Tensor], factor: float | Tensor) -> None:
+        for gradient in _gradients(parameters):
+            gradient.mul_(factor.to(gradient.device) if isinstance(factor, Tensor) else factor)
+
+    def finish_gradients(self, optimizer: Optimizer) -> None:
+        for unit in self._units:
+            unit.reshard()  # One that an evaluation left whole would miss the update.
+        ranks = self.communicator.topology.world_size
+        for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+            if is_dtensor(parameter):
+                _shard_state(optimizer.state.get(parameter, {}), parameter)
+            elif parameter in self._whole and parameter.grad is not None:
+                parameter.grad = self.communicator.all_reduce(parameter.grad) / ranks
+
+    @torch.no_grad()
+    def clip_grad_norm_(
+        self, parameters: Sequence[Tensor], max_norm: float, norm_type: float
+    ) -> Tensor:
+        order = float(norm_type)
+        counted = [g for g in _gradients(filter(self._is_counted_here, parameters)) if g.numel()]
+        mine = torch.nn.utils.get_total_norm(counted, order).to(self.device, torch.float32)
+        norm: Tensor = torch.linalg.vector_norm(self.communicator.all_gather(mine), order)
+        if max_norm != math.inf:
+            self.scale_gradients(parameters, (max_norm / (norm + 1e-6)).clamp(max=1.0))
+        return norm
+
+    def _is_counted_here(self, parameter: Tensor) -> bool:
+        if is_dtensor(parameter):
+            return not shards.of_dtensor(parameter).is_replica
+        return self.communicator.topology.rank == 0
+
+    def clip_grad_value_(self, parameters: Sequence[Tensor], clip_value: float) -> None:
+        for gradient in _gradients(parameters):
+            gradient.clamp_(-clip_value, clip_value)
+
+    def step(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> Any:
+        with _mixing():
+            return super().step(optimizer, closure)
+
+    def state_dict(self, parameters: Sequence[Tensor]) -> dict[str, Any]:
+        return {"gradients": [None if p.grad is None else local(p.grad) for p in parameters]}
+
+    def load_state_dict(self, state: dict[str, Any], parameters: Sequence[Tensor]) -> None:
+        for parameter, gradient in zip(parameters, state["gradients"], strict=True):
+            parameter.grad = None if gradient is None else torch.zeros_like(parameter)
+            if parameter.grad is not None:
+                local(parameter.grad).copy_(gradient)
+
+    def clear(self) -> None:
+        super().clear()
+        self._units.clear()
+        self._whole.clear()
+
+    def full_state_dict(self, model: nn.Module) -> dict[str, Any]:
+        self.communicator.barrier("get_state_dict()")
+        return shards.all_whole(state.ModelState(handoff.plain(model)).get(), self._join)
+
+
+def _gradients(parameters: Any) -> list[Tensor]:
+    return [local(parameter.grad) for parameter in parameters if parameter.grad is not None]
+
+
+def _shard_state(moments: dict[str, Any], parameter: Tensor) -> None:
+    """An optimizer may have whole state from before `prepare`: Adagrad always has."""
+    for key, value in moments.items():
+        if type(value) is Tensor and value.shape == parameter.shape:
+            moments[key] = Stored.of(value).like(parameter)
+
+
+def _has_statistics(module: nn.Module) -> bool:
+    return isinstance(module._buffers.get("running_mean"), Tensor)
+
+
+def _without_views(_module: nn.Module, _inputs: Any, output: Any) -> Any:
+    """FSDP hangs its backward hook on a block's output, and a view loses it if changed in place."""
+
+    def own(leaf: Any) -> Any:
+        return leaf.clone() if _is_tracked_view(leaf) else leaf
+
+    return nested.apply(own, output) if any(map(_is_tracked_view, nested.leaves(output))) else None
+
+
+def _is_tracked_view(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and leaf.requires_grad and leaf._is_view()
+
+
+def _reshard(module: nn.Module, _copy: nn.Module) -> None:
+    if isinstance(module, FSDPModule):
+        module.reshard()

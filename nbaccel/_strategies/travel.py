@@ -1,0 +1,130 @@
+"""Lets a sharded model go back to the kernel as the ordinary model that it was."""
+
+import copyreg
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nbaccel._runtime import handoff, recovery
+from nbaccel._runtime.communicator import Communicator
+
+Join = Callable[[Any], Tensor]
+"""Makes a parameter whole, with every rank's help."""
+
+_CALL = "return"
+_HOOKS = [name for name, value in vars(nn.Module()).items() if "hooks" in name and value == {}]
+
+
+@dataclass
+class _Launch:
+    keeps_result: bool
+    porter: "Porter | None" = None
+
+
+_launch: _Launch | None = None
+
+
+@contextmanager
+def launched(keeps_result: bool) -> Iterator[None]:
+    """Around a launched function and the packing of its result. A rank that returns no model
+    stays to help those that do, as after `if accelerator.is_main_process: return model`.
+    """
+    global _launch
+    _launch = launch = _Launch(keeps_result)
+    try:
+        yield
+        if launch.porter is not None:
+            launch.porter.help_others()
+    finally:
+        _launch = None
+
+
+class Porter:
+    """Numbers the sharded parameters of one `Accelerator`, so that any rank can ask for one."""
+
+    def __init__(self, communicator: Communicator, strategy: str) -> None:
+        self._communicator = communicator
+        self._joins: list[Callable[[], Tensor] | None] = []
+        recovery.cannot_regroup(self, strategy)
+        if _launch is not None:
+            _launch.porter = self
+
+    def carry(self, parameter: Tensor, join: Join) -> None:
+        self._joins.append(partial(join, parameter))
+        number = len(self._joins) - 1
+
+        def reduce() -> tuple[Any, ...]:
+            is_kept = _launch is None or _launch.keeps_result
+            values = join(parameter) if self._joins[number] is None else self._round(number)[number]
+            return nn.Parameter, (values if is_kept else torch.empty(0), parameter.requires_grad)
+
+        handoff.travels_as(parameter, reduce)
+
+    def clear(self) -> None:
+        self._joins = [None] * len(self._joins)
+
+    def help_others(self) -> None:
+        while any(self._joins) and self._round(None):
+            pass
+
+    def _round(self, wanted: int | None) -> dict[int, Tensor]:
+        asked = {n for n in self._communicator.exchange(_CALL, wanted) if n is not None}
+        return {number: join() for number in sorted(asked) if (join := self._joins[number])}
+
+
+@contextmanager
+def undone(
+    model: nn.Module, tidy: Callable[[nn.Module, nn.Module], None] | None = None
+) -> Iterator[None]:
+    """The classes, attributes and hooks that `model` gains inside this do not travel.
+
+    `tidy(module, copy)` can put right what a library changes later.
+    """
+    before = {module: _Marks.of(module) for module in model.modules()}
+    yield
+    for module, marks in before.items():
+        _travel_without(module, marks.kind, _Marks.of(module).names - marks.names, tidy)
+
+
+@dataclass(frozen=True)
+class _Marks:
+    kind: type[nn.Module]
+    names: set[Any]
+    """Those of its attributes, and the numbers of its hooks."""
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "_Marks":
+        hooks = (number for name in _HOOKS for number in getattr(module, name))
+        return cls(type(module), {*vars(module), *hooks})
+
+
+def _travel_without(
+    module: nn.Module,
+    kind: type[nn.Module],
+    added: set[Any],
+    tidy: Callable[[nn.Module, nn.Module], None] | None,
+) -> None:
+    def without(mapping: Any) -> Any:
+        return type(mapping)((key, value) for key, value in mapping.items() if key not in added)
+
+    def reduce() -> tuple[Any, ...]:
+        copy = object.__new__(kind)
+        vars(copy).update(without(vars(module)))
+        vars(copy).update({name: without(getattr(module, name)) for name in _HOOKS})
+        del vars(copy)[handoff.TRAVEL]
+        if tidy is not None:
+            tidy(module, copy)
+        copy = handoff.plain(copy)
+        return rebuilt(type(copy), copy.__getstate__())
+
+    handoff.travels_as(module, reduce)
+
+
+def rebuilt(kind: type, state: Any) -> tuple[Any, ...]:
+    """Tells pickle to make a `kind` first and its `state` after, which may refer back to it."""
+    return vars(copyreg)["_reconstructor"], (kind, object, None), state

@@ -1,0 +1,1 @@
+"""TPU cores, through torch_xla."""
