@@ -15,7 +15,9 @@ import psutil
 from nbaccel import __version__
 from nbaccel._cli import flags
 from nbaccel._config import files
+from nbaccel._config.settings import Settings
 from nbaccel._runtime import slurm
+from nbaccel._strategies.xla import chips
 
 _PACKAGES = (
     *("torch", "numpy", "ipython", "ipykernel", "ipywidgets", "nbclient", "safetensors"),
@@ -69,7 +71,9 @@ def _machine() -> Iterable[Row]:
     yield "system", platform.platform()
     yield "CPU", f"{os.cpu_count()} cores, {psutil.virtual_memory().total / 2**30:.1f} GiB"
     found = devices.detect()
-    if not found.indices:
+    if cores := chips.on_bus().cores:
+        yield "TPU", f"{cores} cores"
+    elif not found.indices:
         yield "accelerators", "none"
     for index in found.indices:
         describe = getattr(torch.get_device_module(found.type), "get_device_name", None)
@@ -81,9 +85,11 @@ def _machine() -> Iterable[Row]:
     yield from ((name, os.environ[name]) for name in _VARIABLES if name in os.environ)
 
 
-def _detected(settings: Any) -> dict[str, Any]:
+def _detected(settings: Settings) -> dict[str, Any]:
     from nbaccel._runtime import devices
 
+    if chips.are_wanted(settings):
+        return {"num_processes": chips.available().cores, "strategy": "xla"}
     gpus = settings.gpu_ids or devices.detect().indices
     return {
         "num_processes": (1 if settings.cpu else len(gpus) or 1) * settings.num_machines,

@@ -8,6 +8,7 @@ import psutil
 from nbaccel._config import resolve
 from nbaccel._config.settings import Settings
 from nbaccel._runtime import devices
+from nbaccel._strategies.xla import chips
 from nbaccel.errors import ConfigError
 
 _MASKS = {"cuda": "CUDA_VISIBLE_DEVICES", "xpu": "ZE_AFFINITY_MASK"}
@@ -18,8 +19,10 @@ class Share:
     """This machine's part of a job."""
 
     settings: Settings
-    ranks: int
+    processes: int
     environment: dict[str, str]
+    tpu_cores_each: int = 0
+    """On a TPU a process has a chip, and runs a rank on each of its cores."""
 
 
 def require_gpus() -> None:
@@ -31,6 +34,10 @@ def require_gpus() -> None:
 
 
 def share(settings: Settings) -> Share:
+    if chips.are_wanted(settings):
+        used = chips.choose(chips.available(), settings)
+        environment = resolve.for_other_libraries(settings, "xla", used.cores)
+        return Share(replace(settings, strategy="xla"), used.count, environment, used.cores_each)
     found = devices.usable(settings)
     ranks = settings.processes_per_machine or len(found.indices) or 1
     found.require(ranks)

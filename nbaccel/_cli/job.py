@@ -51,7 +51,7 @@ def run(start: Start, settings: Settings) -> int:
     inbox = _catch_signals()
     crew = Crew(settings)
     try:
-        while not crew.is_complete():
+        while not crew.roll_call.is_complete():
             if stopping := [number for number in inbox if number in _STOPPING]:
                 return failures.exit_status(-stopping[0])
             inbox.clear()

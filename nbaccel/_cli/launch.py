@@ -17,8 +17,6 @@ from nbaccel._config.settings import Settings
 from nbaccel._runtime import slurm
 from nbaccel.errors import ConfigError
 
-DEFAULT_PORT = 29500
-
 
 @flags.takes(
     *flags.HARDWARE, *flags.TRAINING, *flags.MACHINES, *flags.SECTIONS, *flags.WITHOUT_EFFECT
@@ -44,7 +42,7 @@ def launch(
     kind = _kind(target, module, no_python)
     explained = flags.explain(given)
     _check_allocation(explained)
-    settings = _complete(explained.settings)
+    settings = _reachable(explained.settings)
     if num_cpu_threads_per_process:
         os.environ["OMP_NUM_THREADS"] = str(num_cpu_threads_per_process)
 
@@ -101,8 +99,8 @@ def _check_allocation(explained: Explained) -> None:
         )
 
 
-def _complete(settings: Settings) -> Settings:
-    """`settings`, with all that the machines need to find each other."""
+def _reachable(settings: Settings) -> Settings:
+    """`settings`, once it is clear that the machines can find each other."""
     if settings.num_machines == 1:
         return replace(settings, main_process_ip=None)
     if not settings.main_process_ip:
@@ -111,4 +109,4 @@ def _complete(settings: Settings) -> Settings:
         )
     if settings.main_process_port == 0:
         raise ConfigError("main_process_port 0 picks any port, which other machines cannot find.")
-    return replace(settings, main_process_port=settings.main_process_port or DEFAULT_PORT)
+    return settings

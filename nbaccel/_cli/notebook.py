@@ -15,11 +15,11 @@ from typing import Any
 
 import click
 
-from nbaccel._cli import network
 from nbaccel._cli.crew import Crew
 from nbaccel._cli.failures import Failure
 from nbaccel._config import files, resolve
 from nbaccel._config.settings import Settings
+from nbaccel._launch import network
 from nbaccel.errors import ConfigError
 
 try:
@@ -172,5 +172,4 @@ class Run:
             rdzv_backend="static",
             max_restarts=0,
         )
-        interfaces = network.interfaces(self._crew.main) if self._crew.machines > 1 else {}
-        return {**interfaces, **os.environ, **resolve.for_ranks(settings)}
+        return {**os.environ, **resolve.for_ranks(settings)}

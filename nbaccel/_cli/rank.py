@@ -14,6 +14,7 @@ import runpy
 import signal
 import sys
 import time
+from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType, TracebackType
@@ -31,6 +32,7 @@ _BROKEN_CONNECTION = re.compile(
 class Note(NamedTuple):
     """How a rank failed, in its own words."""
 
+    rank: int
     time: float
     summary: str
     status: int
@@ -52,18 +54,32 @@ def _main(folder: Path) -> None:
     orders = json.loads((folder / _ORDERS).read_text())
     _die_with(orders["launcher"])
     os.environ.update(orders["environment"])
-    note, me = folder / f"{os.environ['RANK']}.json", os.getpid()
-    try:
-        _run(orders["kind"], orders["target"], orders["arguments"])
-    except BaseException as error:
-        found = _describe(error)
-        if found.status and os.getpid() == me:
-            note.write_text(json.dumps(found))
-        if isinstance(error, SystemExit):
-            raise
-        frames = _users_part(error.__traceback__)
-        sys.excepthook(type(error), error.with_traceback(frames), frames)
-        sys.exit(found.status)
+    _resemble_python(orders["kind"], orders["target"], orders["arguments"])
+    process, pid = int(os.environ["RANK"]), os.getpid()
+
+    def run(rank: int) -> None:
+        try:
+            _run(orders["kind"], orders["target"])
+        except BaseException as error:
+            note = _describe(rank, error)
+            if note.status == 0:
+                return  # `sys.exit()` must not end a rank that shares this process
+            if os.getpid() == pid:
+                with suppress(OSError), open(folder / f"{process}.json", "x") as file:
+                    json.dump(note, file)
+            if isinstance(error, SystemExit):
+                raise
+            frames = _users_part(error.__traceback__)
+            sys.excepthook(type(error), error.with_traceback(frames), frames)
+            sys.exit(note.status)
+
+    if cores := orders["tpu_cores_each"]:
+        from nbaccel._strategies.xla import chips, replicas
+
+        among = chips.Chips(int(os.environ["LOCAL_WORLD_SIZE"]), cores)
+        replicas.run(process, among, lambda core, place, device: run(place.rank))
+    else:
+        run(process)
 
 
 def _die_with(launcher: int) -> None:
@@ -74,7 +90,7 @@ def _die_with(launcher: int) -> None:
             sys.exit(1)
 
 
-def _run(kind: str, target: str, arguments: list[str]) -> None:
+def _resemble_python(kind: str, target: str, arguments: list[str]) -> None:
     sys.argv = [target, *arguments]
     if kind == "program":
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and that is inherited
@@ -85,6 +101,9 @@ def _run(kind: str, target: str, arguments: list[str]) -> None:
             stream.reconfigure(line_buffering=True, write_through=False)
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = os.getcwd() if kind == "module" else os.path.dirname(os.path.realpath(target))
+
+
+def _run(kind: str, target: str) -> None:
     if os.environ.get("NBACCEL_DEBUG"):
         from nbaccel._runtime import debug
 
@@ -100,13 +119,13 @@ def _run(kind: str, target: str, arguments: list[str]) -> None:
     exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
 
 
-def _describe(error: BaseException) -> Note:
+def _describe(rank: int, error: BaseException) -> Note:
     now = time.time()
     if isinstance(error, SystemExit):
         if error.code is None or isinstance(error.code, int):
             status = (error.code or 0) % 256
-            return Note(now, f"it exited with status {status}.", status, False)
-        return Note(now, _first_line(f"it exited with: {error.code}"), 1, False)
+            return Note(rank, now, f"it exited with status {status}.", status, False)
+        return Note(rank, now, _first_line(f"it exited with: {error.code}"), 1, False)
     text = f"{type(error).__name__}: {error}".removesuffix(": ")
     earlier = error.__cause__ or error.__context__
     echo = any(
@@ -114,7 +133,7 @@ def _describe(error: BaseException) -> Note:
         for each in (error, earlier)
     )
     status = 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
-    return Note(now, _first_line(text), status, echo)
+    return Note(rank, now, _first_line(text), status, echo)
 
 
 def _first_line(text: str) -> str:

@@ -24,11 +24,12 @@ from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElas
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 
-from nbaccel._cli import failures, network, rank
+from nbaccel._cli import failures, rank
 from nbaccel._cli.crew import Crew
 from nbaccel._cli.failures import Failure
 from nbaccel._cli.hardware import Share
 from nbaccel._config import resolve
+from nbaccel._launch import network
 
 _POLL = 0.05
 # Every machine is known to be there by the time the agents meet.
@@ -95,7 +96,12 @@ class Run:
         with tempfile.TemporaryDirectory(prefix="nbaccel-") as name:
             folder = Path(name)
             # Arguments go by file, since the agent rewrites `${local_rank}` in its own.
-            rank.write_orders(folder, **asdict(self._command), environment=self._environment())
+            rank.write_orders(
+                folder,
+                **asdict(self._command),
+                environment=self._environment(),
+                tpu_cores_each=self._share.tpu_cores_each,
+            )
             self._agent = agent = _Agent(self._spec(folder, port), folder, self._is_stopping)
             codes = {number: each.exitcode for number, each in agent.run().failures.items()}
             notes = {number: rank.read_note(folder, number) for number in codes}
@@ -135,7 +141,7 @@ class Run:
         job = f"nbaccel-{crew.port}"
         return WorkerSpec(
             role="default",
-            local_world_size=self._share.ranks,
+            local_world_size=self._share.processes,
             rdzv_handler=StaticTCPRendezvous(
                 host, port, crew.machine, crew.machines, job, _MEETING_SECONDS
             ),
@@ -148,9 +154,8 @@ class Run:
 
     def _environment(self) -> dict[str, str]:
         settings = replace(self._share.settings, machine_rank=self._crew.machine)
-        interfaces = network.interfaces(self._crew.main).items()
         return {
-            **{name: value for name, value in interfaces if name not in os.environ},
+            **self._crew.interfaces,
             **self._share.environment,
             **resolve.for_ranks(settings),
             "TORCHELASTIC_RESTART_COUNT": str(self._crew.attempt),
@@ -158,7 +163,7 @@ class Run:
         }
 
     def _failure(self, number: int, code: int, note: rank.Note | None, ended: float) -> Failure:
-        who = f"rank {number}{self._crew.where}"
+        who = f"rank {note.rank if note else number}{self._crew.where}"
         if note is None:
             message = f"{who} failed first: it {failures.ending(code)}."
             return Failure(message, ended, failures.exit_status(code))

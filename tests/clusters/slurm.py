@@ -12,7 +12,8 @@ import psutil
 from tests.support.kernel import wait_until
 
 NODES = {"gpu01": "127.0.0.1", "gpu02": "127.0.0.2"}
-_PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}:/usr/sbin:/sbin"
+PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}:/usr/sbin:/sbin"
+NAMESPACES = ("--net", "--mount", "--uts", "--pid", "--mount-proc", "--fork", "--kill-child")
 _PROGRAMS = ("slurmctld", "slurmd", "sbatch", "srun", "munged", "ip", "unshare", "nsenter")
 
 _CONFIG = """\
@@ -58,7 +59,7 @@ wait
 
 def missing():
     """What this machine lacks to run the cluster, or nothing."""
-    if absent := [name for name in _PROGRAMS if not shutil.which(name, path=_PATH)]:
+    if absent := [name for name in _PROGRAMS if not shutil.which(name, path=PATH)]:
         return f"{', '.join(absent)} (apt: slurmctld slurmd slurm-client munge iproute2)"
     return "" if os.geteuid() == 0 else "root"
 
@@ -74,10 +75,9 @@ class Cluster:
         (home / "munge.key").chmod(0o600)
         for name in ("state", *NODES):
             (home / name).mkdir()
-        spaces = ["--net", "--mount", "--uts", "--pid", "--mount-proc", "--fork", "--kill-child"]
         with open(home / "start.log", "w") as log:
             self._process = subprocess.Popen(
-                ["unshare", *spaces, "sh", "-c", _START],
+                ["unshare", *NAMESPACES, "sh", "-c", _START],
                 cwd=home,
                 env=self._environment(),
                 stdout=log,
@@ -119,4 +119,4 @@ class Cluster:
         shutil.rmtree(self._home)
 
     def _environment(self):
-        return {**os.environ, "PATH": _PATH, "SLURM_CONF": str(self._home / "slurm.conf")}
+        return {**os.environ, "PATH": PATH, "SLURM_CONF": str(self._home / "slurm.conf")}

@@ -42,7 +42,7 @@ def test_a_missing_main_machine_is_named(shell):
     shell.write("show.py", SHOW)
     port = free_port()
     [alone] = shell.machines(2, "--rdzv_timeout 1 show.py", only=[1], port=port)
-    assert alone.wait(1).startswith(f"Error: Machine 0 did not answer at 127.0.0.1, port {port}")
+    assert alone.wait(1).startswith(f"Error: No answer from machine 0 at 127.0.0.1, port {port}.")
 
 
 def test_machines_that_disagree_are_told_in_what(shell):

@@ -1,8 +1,8 @@
 """Chooses the addresses that a job listens on, as few as will work."""
 
 import ipaddress
+import os
 import socket
-import sys
 from contextlib import suppress
 
 import psutil
@@ -54,8 +54,8 @@ def serve(main: str, port: int) -> dist.TCPStore:
         listener.listen(socket.SOMAXCONN)
     except OSError as error:
         raise ConfigError(
-            f"Cannot listen on port {port}: {error.strerror}. Choose another --main_process_port, "
-            "and check that only one machine has --machine_rank 0."
+            f"Cannot listen on port {port}: {error.strerror}. Choose another with "
+            "--main_process_port or use_port, and check that only one machine is number 0."
         ) from None
     port = listener.getsockname()[1]
     return dist.TCPStore(
@@ -75,11 +75,13 @@ def own_address(main: str) -> str:
 
 def interfaces(main: str) -> dict[str, str]:
     """The variables that put the ranks' own connections on an interface that works."""
-    if main == "localhost" or _is_loopback(main):
-        name = "lo" if sys.platform == "linux" else "lo0"
+    if main == "localhost" or is_loopback(main):
+        name = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
         return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": name}
+    if os.environ.get("GLOO_SOCKET_IFNAME"):
+        return {}
     with suppress(OSError):
-        if not _is_loopback(socket.gethostbyname(socket.gethostname())):
+        if not is_loopback(socket.gethostbyname(socket.gethostname())):
             return {}
     # gloo would offer the other machines a loopback address.
     source = _source_address(main)
@@ -107,5 +109,5 @@ def _is_numeric(host: str) -> bool:
     return True
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     return _is_numeric(host) and ipaddress.ip_address(host).is_loopback
