@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
@@ -13,7 +14,8 @@ from nbaccel._data import dealing, order, randomness, rows, tensors
 from nbaccel._data.dealing import Batch, IndivisibleError, Round, Rules
 from nbaccel._data.loops import Step
 from nbaccel._data.options import DataLoaderConfiguration
-from nbaccel._runtime import nested
+from nbaccel._data.randomness import Host
+from nbaccel._runtime import nested, rng
 from nbaccel._runtime.communicator import Communicator
 from nbaccel.errors import ConfigError
 
@@ -45,7 +47,7 @@ class Reader:
         self._is_iterable = isinstance(loader.dataset, IterableDataset)
         self._divider = _divider(loader)
         self._data_seed = torch.initial_seed() if options.data_seed is None else options.data_seed
-        self._kept: DataLoader[Any] | None = None
+        self._kept: _Steered | None = None
         rules = self.rules
         if rules.split and rules.batch_size and rules.batch_size % rules.ranks:
             raise ConfigError(
@@ -122,9 +124,19 @@ class Reader:
         return ((batch, plan.steps.pop(0) if plan.steps else Step()) for batch in loaded)
 
     def _streamed(self, start: Start) -> Iterator[tuple[Any, Step]]:
-        rounds = _lazily(lambda: self._rounds(start))
+        host = None
+        if self.rules.ranks > 1 and not self._dispatches:
+            # Every rank reads the whole stream, so all must shuffle it as rank 0 does.
+            own, generators = Host.now().stored(), randomness.generators_of(self.loader)
+            told = own, randomness.states_of(generators), start
+            theirs, states, start = self.communicator.share(order.CALL, told)
+            randomness.set_states(generators, states)
+            if not all(rng.same(own[kind], theirs[kind]) for kind in own):
+                host = Host.from_stored(theirs)
+        rounds = self._rounds(start)
         mine = self._mine(self._dispatched(rounds) if self._dispatches else rounds, start)
-        return chain(list(islice(mine, 1)), mine)
+        with nullcontext() if host is None else host.in_force():
+            return chain(list(islice(mine, 1)), mine)
 
     def _rounds(self, start: Start) -> Iterator[Round]:
         loader = self._loading(_lazily(lambda: iter(self._sampler(start))), start, counted=True)
@@ -178,28 +190,29 @@ class Reader:
         counted: bool = False,
     ) -> DataLoader[Any]:
         """A copy of the user's loader that loads `indices`."""
-        loader = copy.copy(self.loader) if self._kept is None else self._kept
-        changes: dict[str, Any] = {}
-        if loader is not self._kept:
-            changes.update(_iterator=None, in_order=True)
-            if whole_batches:
-                changes["dataset"] = tensors.WholeBatches(loader.dataset)
-                changes["collate_fn"] = tensors.already_collated
-            elif counted and loader.batch_sampler is not None and type(loader).__iter__ is _ITER:
-                changes["collate_fn"] = _Counting(loader.collate_fn)
-        if loader.persistent_workers:
+        loader = self._kept or self._copy(whole_batches, counted)
+        if loader.copy.persistent_workers:
             self._kept = loader
             if start.epoch:
-                indices = _reseeding(indices, start.seed, loader.num_workers)
+                indices = _reseeding(indices, start.seed, loader.copy.num_workers)
                 # A loader that has kept its workers draws no seed, so one that has not may not.
-                changes["generator"] = torch.Generator()
-        name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+                loader.copy.generator = torch.Generator()
+        loader.sampler.indices = indices
+        return loader.copy
+
+    def _copy(self, whole_batches: bool, counted: bool) -> "_Steered":
+        loader, sampler = copy.copy(self.loader), _Sampler(order.index_sampler(self.loader))
+        is_batched = loader.batch_sampler is not None
         # `DataLoader` forbids setting these, and a subclass's constructor could take anything.
-        vars(loader).update(changes, **{name: _Sampler(indices, order.index_sampler(self.loader))})
-        return loader
-
-
-_ITER = DataLoader.__iter__
+        changes = vars(loader)
+        changes.update({"batch_sampler" if is_batched else "sampler": sampler})
+        changes.update(_iterator=None, in_order=True)
+        if whole_batches:
+            changes.update(dataset=tensors.WholeBatches(loader.dataset))
+            changes.update(collate_fn=tensors.already_collated)
+        elif counted and is_batched and type(loader).__iter__ is DataLoader.__iter__:
+            changes.update(collate_fn=_Counting(loader.collate_fn))
+        return _Steered(loader, sampler)
 
 
 def _divider(loader: DataLoader[Any]) -> Any:
@@ -219,14 +232,21 @@ def _lazily(make: Callable[[], Iterator[Any]]) -> Iterator[Any]:
 class _Sampler:
     """Gives a loader `indices` in the place of its `original` sampler."""
 
-    def __init__(self, indices: Iterable[Any], original: Any) -> None:
-        self._indices, self._original = indices, original
+    def __init__(self, original: Any) -> None:
+        self._original = original
+        self.indices: Iterable[Any] = ()
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._indices)
+        return iter(self.indices)
 
     def __len__(self) -> int:
         return len(self._original)
+
+
+@dataclass(frozen=True)
+class _Steered:
+    copy: DataLoader[Any]
+    sampler: _Sampler
 
 
 class _Plan:

@@ -62,6 +62,24 @@ def test_shuffling_agrees_across_ranks_and_changes_each_epoch(ranks):
     on_ranks(ranks, run)
 
 
+@pytest.mark.parametrize("dispatch", [False, True])
+def test_a_stream_that_shuffles_as_it_goes_agrees_across_ranks(dispatch):
+    class Drawn(Stream):
+        def __iter__(self):
+            left = list(super().__iter__())
+            while left:
+                yield left.pop(random.randrange(len(left)))
+
+    def run():
+        set_seed(0, device_specific=True)
+        config = DataLoaderConfiguration(dispatch_batches=dispatch)
+        return epochs(Accelerator(dataloader_config=config), DataLoader(Drawn(12), 2))
+
+    first, second = on_ranks(2, run)[0]
+    assert sorted(first) == sorted(second) == list(range(12))
+    assert first != second
+
+
 def test_ranks_seeded_alike_keep_the_order_and_the_draws_of_one_process():
     def run():
         set_seed(5)
