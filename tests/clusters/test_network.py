@@ -22,7 +22,9 @@ for n in 0 1; do
     ip -n node$n address add 192.0.2.1$n/24 dev wire$n
     ip -n node$n link set wire$n up
     ip -n node$n link set lo up
-    printf "127.0.0.1 localhost\\n127.0.1.1 node$n\\n192.0.2.1$((1 - n)) node$((1 - n))\\n" > hosts$n
+    echo 127.0.0.1 localhost > hosts$n
+    echo 127.0.1.1 node$n >> hosts$n
+    echo 192.0.2.1$((1 - n)) node$((1 - n)) >> hosts$n
 done
 on() {
     ip netns exec node$1 unshare --uts sh -ec "
