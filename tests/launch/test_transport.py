@@ -1,0 +1,226 @@
+"""What travels to the ranks and back."""
+
+import pytest
+
+
+def test_any_kind_of_callable_runs_with_what_it_uses(kernel):
+    kernel.run("""
+        import functools, json
+        BASE = 10
+        class Adder:
+            def add(self, n): return BASE + n + rank()
+        def closure(n):
+            return lambda: json.loads(str(n)) + rank()
+        calls = [closure(1), functools.partial(Adder().add, 2), Adder().add]
+    """)
+    assert kernel.value("notebook_launcher(calls[0], (), 2, results='all')") == [1, 2]
+    assert kernel.value("notebook_launcher(calls[1], (), 2, results='all')") == [12, 13]
+    assert kernel.value("notebook_launcher(calls[2], [3], 2)") == 13
+
+
+def test_a_returned_instance_leaves_the_kernels_class_as_it_was(kernel):
+    kernel.run("""
+        SCALE = 1
+        class Scaled:
+            def value(self): return SCALE
+        method = Scaled.value
+        back = notebook_launcher(lambda: Scaled(), (), 2)
+        SCALE = 2
+    """)
+    assert kernel.value("Scaled.value is method, Scaled().value(), back.value()") == (True, 2, 2)
+
+
+def test_a_cells_class_goes_through_plain_pickle_and_loader_workers(kernel):
+    kernel.run("""
+        import collections
+        Row = collections.namedtuple("Row", "value")
+        class Rows(torch.utils.data.Dataset):
+            def __len__(self): return 4
+            def __getitem__(self, index): return Row(index)
+        def use():
+            torch.save(Net(), "whole.pt")
+            return [
+                [row.value.item() for row in DataLoader(Rows(), num_workers=1, multiprocessing_context=how)]
+                for how in ("fork", "spawn")
+            ]
+    """)
+    assert kernel.value("notebook_launcher(use)") == [[0, 1, 2, 3]] * 2
+    assert kernel.value("type(torch.load('whole.pt', weights_only=False)) is Net")
+
+
+def test_a_slice_travels_without_the_rest_of_its_storage(kernel):
+    kernel.run("""
+        big = torch.arange(1_000_000.0).view(1000, 1000)
+        def sizes(row, column):
+            return [t.untyped_storage().nbytes() for t in (row, column)], column, torch.ones(10**6)[:2]
+        sent, column, back = notebook_launcher(sizes, (big[0, :10], big[5:, 7]))
+    """)
+    assert max(kernel.value("sent")) < 10_000
+    assert kernel.value("torch.equal(column, big[5:, 7]), back.untyped_storage().nbytes()") == (
+        True,
+        8,
+    )
+
+
+def test_views_and_tied_weights_stay_one(kernel):
+    kernel.run("""
+        whole = torch.zeros(6)
+        tied = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+        tied[1].weight = tied[0].weight
+        def write(whole, part, array, model):
+            part += 1
+            array[0] = 5
+            return whole, part, model
+        whole2, part2, tied2 = notebook_launcher(write, (whole, whole[2:4], whole.numpy(), tied))
+        part2 += 1
+    """)
+    assert kernel.value("whole2.tolist(), whole.tolist()") == ([5, 0, 2, 2, 0, 0], [0] * 6)
+    assert kernel.value("tied2[0].weight is tied2[1].weight")
+
+
+def test_a_large_tensor_is_one_copy_and_a_ranks_writes_are_its_own(kernel):
+    kernel.run("""
+        import psutil
+        large = torch.ones(1 << 26)
+        def look(tensor):
+            accelerator = Accelerator()
+            tensor[0] = 10 + rank()
+            total = tensor[1:].max().item()
+            accelerator.wait_for_everyone()
+            [mapped] = [m for m in psutil.Process().memory_maps() if "memfd:nbaccel" in m.path]
+            accelerator.wait_for_everyone()
+            return tensor[0].item(), total, mapped.pss / tensor.nbytes
+        seen = notebook_launcher(look, (large,), 3, results="all")
+    """)
+    first, total, shares = zip(*kernel.value("seen"), strict=True)
+    assert (first, total, kernel.value("large[0].item()")) == ((10, 11, 12), (1, 1, 1), 1)
+    assert sum(shares) == pytest.approx(1, abs=0.02)
+
+
+def test_every_kind_of_tensor_and_array_makes_the_round_trip(kernel):
+    kernel.run("""
+        import numpy as np, pandas as pd
+        square = torch.arange(12.0).view(3, 4)
+        tensors = [
+            square.t(), square.bfloat16(), square > 3, torch.tensor(2), torch.empty(0, 3),
+            torch.ones(1).expand(5), square.to_sparse(), torch.tensor([1 + 2j]).conj(),
+            torch.ones(2, requires_grad=True), nn.Parameter(square, requires_grad=False),
+        ]
+        arrays = [np.arange(6)[::-2], np.array(["a", "bc"]), np.array([{}, 1]), np.eye(2, order="F")]
+        frame = pd.DataFrame({"a": [1.5, 2], "b": ["x", "y"]})
+        back = notebook_launcher(lambda: (tensors, arrays, frame))
+        for ours, theirs in zip(tensors, back[0], strict=True):
+            torch.testing.assert_close(theirs, ours, rtol=0, atol=0)
+            assert (type(ours), ours.requires_grad) == (type(theirs), theirs.requires_grad)
+        for ours, theirs in zip(arrays, back[1], strict=True):
+            np.testing.assert_array_equal(theirs, ours, strict=True)
+    """)
+    assert kernel.value("frame.equals(back[2])")
+
+
+def test_ranks_see_the_kernel_as_it_is_now(kernel):
+    kernel.run("""
+        import pathlib, random, numpy as np
+        home = os.getcwd()
+        pathlib.Path("place/library").mkdir(parents=True)
+        pathlib.Path("place/library/far.py").write_text("WHERE = 'far'")
+        sys.path.append(os.path.abspath("place/library"))
+        os.chdir("place")
+        os.environ["FLAVOUR"] = "mint"
+        torch.set_default_dtype(torch.float64)
+        torch.set_float32_matmul_precision("medium")
+        torch.use_deterministic_algorithms(True)
+        torch.backends.cudnn.benchmark = True
+        torch.manual_seed(3), random.seed(4), np.random.seed(5), torch.rand(1)
+
+        def look():
+            import far
+            return (
+                os.getcwd(), far.WHERE, os.environ["FLAVOUR"], str(torch.get_default_dtype()),
+                torch.get_float32_matmul_precision(), torch.are_deterministic_algorithms_enabled(),
+                torch.backends.cudnn.benchmark, torch.rand(1).item(), random.random(), np.random.rand(),
+            )
+        there, here = notebook_launcher(look, (), 2, results="all"), look()
+        os.chdir(home)
+        torch.set_default_dtype(torch.float32)
+        torch.set_float32_matmul_precision("highest")
+        torch.use_deterministic_algorithms(False)
+    """)
+    assert kernel.value("there") == [kernel.value("here")] * 2
+
+
+def test_an_edit_to_a_local_module_is_seen_even_within_a_second(kernel):
+    kernel.run("""
+        def edit(number):
+            with open("local.py", "w") as file:
+                file.write(f"def answer(): return {number}")
+            whole_second = int(os.stat("local.py").st_mtime) if number == 1 else edit.second
+            edit.second = whole_second
+        edit(1)
+        import local
+        first = notebook_launcher(local.answer)
+        edit(2)
+        # Python compares whole seconds and sizes, so make both match what it has cached.
+        cached = os.stat(local.__cached__).st_mtime_ns
+        os.utime("local.py", ns=(0, edit.second * 10**9 + 999_999_999))
+        os.utime(local.__cached__, ns=(0, edit.second * 10**9))
+    """)
+    assert kernel.value("first, notebook_launcher(local.answer)") == (1, 2)
+
+
+def test_colabs_secret_reaches_the_ranks_and_is_never_shown(kernel):
+    cell = kernel.fail("""
+        import types
+        from unittest import mock
+        userdata = types.SimpleNamespace(get={"HF_TOKEN": "hf_" + "secret"}.get)
+        modules = {"google.colab": types.ModuleType("colab"), "google.colab.userdata": userdata}
+        def token():
+            import huggingface_hub
+            return huggingface_hub.get_token()
+        sys.modules.update(modules)
+        try:
+            found = notebook_launcher(token)
+            notebook_launcher(lambda: 1 / 0)
+        finally:
+            for name in modules:
+                del sys.modules[name]
+    """)
+    assert kernel.value("found, 'HF_TOKEN' in os.environ") == ("hf_secret", False)
+    assert "hf_secret" not in str(cell.messages)
+
+
+def test_what_cannot_be_sent_is_named_by_its_path(kernel):
+    cell = kernel.fail("""
+        import threading, types
+        cfg = types.SimpleNamespace(writer=types.SimpleNamespace(_lock=threading.Lock()))
+        notebook_launcher(lambda: cfg, (), 2)
+    """)
+    assert cell.error["ename"] == "TransferError"
+    assert "`cfg.writer._lock`" in cell.error["evalue"]
+    assert "Create it in the code that the ranks run" in cell.error["evalue"]
+
+
+def test_a_result_that_cannot_travel_does_not_cost_the_rest(kernel):
+    cell = kernel.run("""
+        def refuse(): raise OSError("not here")
+        class Fussy:
+            def __reduce__(self): return refuse, ()
+        result = notebook_launcher(lambda: {"model": Net(), "log": open(os.devnull), "odd": Fussy()})
+    """)
+    assert "result['log']" in cell.text and "not here" in cell.text
+    assert kernel.value("type(result['model']) is Net")
+
+
+def test_files_left_open_are_flushed_and_exit_handlers_run(kernel):
+    kernel.run("""
+        import atexit, threading
+        def careless():
+            global kept
+            kept = open("kept.txt", "w")
+            kept.write("buffered")
+            atexit.register(lambda: open("exit.txt", "w").write("handler"))
+            threading.Timer(0.3, lambda: open("late.txt", "w").write("thread")).start()
+        notebook_launcher(careless)
+    """)
+    written = [(kernel.cwd / f"{name}.txt").read_text() for name in ("kept", "exit", "late")]
+    assert written == ["buffered", "handler", "thread"]
