@@ -13,13 +13,13 @@ from nbaccel.errors import ConfigError
 
 MaxMemory = Mapping[Any, int | str]
 
-_FOR_WEIGHTS = 0.9  # The rest is left for activations.
+_LEAST_SPARE = 256 << 20  # Threads and kernels need some memory, however small the model is.
 
 
 def get_max_memory(max_memory: MaxMemory | None = None) -> dict[Place, int]:
-    """`max_memory` in bytes. By default, nine tenths of what is free on each GPU and the CPU."""
+    """`max_memory` in bytes. By default, what is free on each device, less a margin."""
     if max_memory is None:
-        return {where: int(size * _FOR_WEIGHTS) for where, size in _free().items()}
+        return {where: size - _spare(size) for where, size in _free().items()}
     if not isinstance(max_memory, Mapping):
         raise ConfigError(
             f"max_memory is {max_memory!r}. It must give a size for each device, "
@@ -28,6 +28,10 @@ def get_max_memory(max_memory: MaxMemory | None = None) -> dict[Place, int]:
     return {
         _place(key): parse_size(size, f"max_memory[{key!r}]") for key, size in max_memory.items()
     }
+
+
+def _spare(free: int) -> int:
+    return max(free // 10, min(free // 2, _LEAST_SPARE))
 
 
 def _free() -> dict[Place, int]:

@@ -35,7 +35,7 @@ def infer_auto_device_map(
 
     Args:
         model: Its weights may be empty.
-        max_memory: The budget of each device. By default, nine tenths of what is free.
+        max_memory: The budget of each device. By default, what is free, less a margin.
         no_split_module_classes: Names of classes to keep on one device, such as a block with a
             residual connection. By default, those that a transformers model names.
         dtype: The type that the weights will be loaded in.

@@ -6,11 +6,19 @@ import torch
 from torch import nn
 
 from nbaccel._bigmodel.installing import home_of
+from nbaccel._bigmodel.quantizing import QuantizedLinear
 from nbaccel.errors import ConfigError
+
+_DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"
 
 
 def keeps_its_placement(model: nn.Module, world_size: int) -> bool:
-    """Whether `prepare` must leave `model` where it is. Refuses what cannot be trained."""
+    """Whether `prepare` must leave `model` where it is. Refuses what cannot be trained.
+
+    It also marks quantised weights as ones that DDP must not broadcast.
+    """
+    if world_size > 1:
+        _hide_quantized_weights(model)
     device_map = _device_map(model)
     if device_map is None:
         return False
@@ -32,6 +40,14 @@ def keeps_its_placement(model: nn.Module, world_size: int) -> bool:
                 "resident, or train it with FSDP. For inference, `prepare` is not needed."
             )
     return True
+
+
+def _hide_quantized_weights(model: nn.Module) -> None:
+    # DDP cannot flatten them, and need not: they are frozen, and each rank has loaded the same.
+    # This waits until now because adding adapters changes their names.
+    layers = (name for name, module in model.named_modules() if isinstance(module, QuantizedLinear))
+    if names := {f"{name}.weight".lstrip(".") for name in layers}:
+        vars(model)[_DDP_IGNORES] = sorted(names.union(getattr(model, _DDP_IGNORES, ())))
 
 
 def _device_map(model: nn.Module) -> dict[str, Any] | None:

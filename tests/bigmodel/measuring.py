@@ -1,12 +1,17 @@
-"""Measures a real training step by the allocator's own record, which estimates do not use."""
+"""Measures a real training step on real tensors."""
 
+import weakref
 from itertools import accumulate
 
 import torch
+from torch.distributed.tensor import DTensor
 from torch.profiler import ProfilerActivity, profile
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 
 def peak_bytes(run):
+    """By the allocator's own record, which estimates do not use."""
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as record:
         run()
     events = [e for e in record.profiler.kineto_results.events() if e.name() == "[memory]"]
@@ -22,3 +27,21 @@ def train_twice(model, batch, autocast=False):
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+
+
+class LiveTensors(TorchDispatchMode):
+    """The peak of all storages seen, for when other threads free them unknown to the profiler."""
+
+    def __init__(self):
+        super().__init__()
+        self.storages, self.peak = weakref.WeakValueDictionary(), 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented  # Its operations on the local shards come here next.
+        result = func(*args, **(kwargs or {}))
+        for tensor in tree_leaves(result):
+            if type(tensor) is torch.Tensor and tensor.is_cpu:
+                self.storages[id(tensor.untyped_storage())] = tensor.untyped_storage()
+        self.peak = max(self.peak, sum(storage.nbytes() for storage in self.storages.values()))
+        return result

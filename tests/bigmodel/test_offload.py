@@ -183,7 +183,7 @@ def test_the_order_of_a_backward_pass_is_learnt():
 @pytest.mark.parametrize(
     "arguments",
     [
-        pytest.param("--layers 32 --width 1024 --above-imports 32", id="4 times the room"),
+        pytest.param("--layers 64 --width 1024 --above-imports 64", id="4 times the room"),
         pytest.param(
             "--layers 160 --width 2048 --total 512",
             id="5 times the whole",

@@ -135,6 +135,7 @@ def test_a_bad_budget_is_refused(bad):
         get_max_memory(bad)
 
 
-def test_the_default_budget_follows_the_memory_free_to_this_process(monkeypatch):
-    monkeypatch.setattr(budgets, "available_memory", lambda: 1000)
-    assert get_max_memory()["cpu"] == 900
+@pytest.mark.parametrize(("free", "budget"), [(10_000, 9000), (1000, 744), (100, 50)])
+def test_the_default_budget_follows_the_memory_free_to_this_process(monkeypatch, free, budget):
+    monkeypatch.setattr(budgets, "available_memory", lambda: free << 20)
+    assert get_max_memory()["cpu"] == budget << 20

@@ -12,7 +12,7 @@ from nbaccel import (
     load_checkpoint_and_dispatch,
     notebook_launcher,
 )
-from tests.bigmodel.measuring import peak_bytes
+from tests.bigmodel.measuring import LiveTensors
 from tests.bigmodel.support import IDS, empty, llama, save, seeded
 
 pytestmark = [
@@ -22,7 +22,7 @@ pytestmark = [
 
 
 def train(accelerator, model, ids, steps):
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    trained = (parameter for parameter in model.parameters() if parameter.requires_grad)
     model, optimizer = accelerator.prepare(model.train(), torch.optim.AdamW(trained, lr=1e-2))
     losses = []
     for _ in range(steps):
@@ -39,13 +39,15 @@ def test_estimates_for_two_ranks_are_within_a_tenth(length):
     ids = torch.zeros(2, length, dtype=torch.long)
 
     def build():
-        return llama(hidden_size=256, intermediate_size=768, num_hidden_layers=8)
+        return llama(hidden_size=256, intermediate_size=768, num_hidden_layers=4)
 
     def measure(strategy, precision):
         os.environ["NBACCEL_STRATEGY"] = strategy
         mixed_precision = "bf16" if precision == "mixed" else "no"
         accelerator = Accelerator(mixed_precision=mixed_precision)
-        return peak_bytes(lambda: train(accelerator, build(), ids, steps=3))
+        with LiveTensors() as live:
+            train(accelerator, build(), ids, steps=2)
+        return live.peak
 
     estimate = estimate_memory(empty(build), {"input_ids": ids, "labels": ids}, num_devices=2)
     choices = [(s, p) for s in ("ddp", "fsdp") for p in ("fp32", "mixed")]

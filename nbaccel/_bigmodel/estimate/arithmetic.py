@@ -106,8 +106,9 @@ def training(
     updated *= _FULL // _HALF if has_master else 1
     optimizer = updated * (_STATES[setup.optimizer] + has_master)
 
-    lasting = weights + optimizer + (all_gradients if strategy == "ddp" else 0)  # DDP's buckets.
-    passes = trace.peak(1 / gradient_parts) if trace.moments else gradients
+    # DDP keeps its gradients in buckets that last. Otherwise they appear as activations are freed.
+    is_gradual = bool(trace.moments) and strategy != "ddp"
+    passes = trace.peak(1 / gradient_parts) if is_gradual else gradients + trace.peak()
     passes += _dequantized(entries, precision)
     if weight_parts > 1:
         passes += _gathered(held, 0.5 if precision == "mixed" and not is_half else 1)
@@ -116,7 +117,7 @@ def training(
         # It takes the root of all second moments at once on a GPU, and of one at a time on a CPU.
         largest = _share(max(item.gradient for item in held), state_parts)
         step += updated if setup.on_gpu or is_zero else 2 * largest
-    peak = lasting + max(passes, step)
+    peak = weights + optimizer + max(passes, step)
     fits = peak <= setup.capacity
     return Usage(task, precision, strategy, weights, gradients, optimizer, trace.peak(), peak, fits)
 
