@@ -21,7 +21,7 @@ GRACE = 30
 
 _STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
-_POLL = 0.02
+_POLL = 0.05
 
 
 class Attempt(Protocol):

@@ -182,4 +182,4 @@ class Board:
                 if record != self._records.get(number):
                     self._heard[number] = time.monotonic()
             self._records = records
-            self._news.wait(0.02 + self.machines / 200)
+            self._news.wait(0.02 + self.machines / 200 if self.machines > 1 else None)

@@ -13,10 +13,11 @@ START = """
 import os, sys, time, torch, nbaccel
 sys.path.append({folder!r})
 import training
+from nbaccel import notebook_launcher
 
 def launch(function, *args, **options):
     place = dict(num_nodes=2, node_rank={node}, master_addr="127.0.0.1", use_port={port})
-    return nbaccel.notebook_launcher(function, args, **{{**place, **options}})
+    return notebook_launcher(function, args, **{{**place, **options}})
 
 def everyone():
     accelerator = nbaccel.Accelerator()

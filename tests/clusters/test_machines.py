@@ -3,6 +3,8 @@
 import re
 import signal
 
+import pytest
+
 from tests.cli.support import free_port, is_running
 from tests.cli.test_launch import WAITING, ready
 from tests.support.kernel import wait_until
@@ -117,6 +119,7 @@ def test_the_job_ends_when_the_main_launcher_is_killed(shell):
     assert not is_running(ranks[1])
 
 
+@pytest.mark.integration
 def test_the_job_ends_when_a_machine_falls_silent(shell):
     jobs = [start_waiting(shell, "--rdzv_timeout 5") for _ in range(2)]
     for frozen, (machines, _) in enumerate(jobs):

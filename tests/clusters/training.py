@@ -58,6 +58,7 @@ def train(lr, out="result.pt", kill_rank=None):
             accelerator.save_state(f"epoch{epoch}")
     weights = accelerator.get_state_dict(model)
     if accelerator.is_main_process:
+        weights = {name: tensor.cpu() for name, tensor in weights.items()}
         facts = {"ranks": accelerator.num_processes, "resumed_at": done}
         torch.save({"weights": weights, "kind": accelerator.distributed_type.value, **facts}, out)
 
