@@ -1,6 +1,9 @@
 """What the strategies that shard a model have in common."""
 
+from typing import Any
+
 import torch.distributed as dist
+from torch import nn
 from torch.distributed import HashStore  # type: ignore[attr-defined]
 
 from nbaccel._engine.strategy import Context, Strategy
@@ -25,5 +28,17 @@ class Sharding(Strategy):
         assert dist.group.WORLD is not None
         return dist.group.WORLD
 
+    def match_norms_to_weights(self, model: nn.Module) -> None:
+        """For a model whose weights are in 16 bits. The CPU's autocast leaves norms alone, and
+        its kernels refuse 16-bit weights with an fp32 input.
+        """
+        for module in model.modules():
+            if self.device.type == "cpu" and isinstance(module, nn.LayerNorm | nn.GroupNorm):
+                module.register_forward_pre_hook(_like_weight)
+
     def clear(self) -> None:
         self.porter.clear()
+
+
+def _like_weight(norm: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    return (args[0].to(norm.weight.dtype), *args[1:]) if args and norm.weight is not None else None

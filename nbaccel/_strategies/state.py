@@ -23,10 +23,10 @@ class ModelState:
     def get(self) -> dict[str, Any]:
         """The state dict, without copies or collective calls. Tied keys hold the same object."""
         state: dict[str, Any] = self.module.state_dict()
-        # Each key gets a detached DTensor of its own, and an empty shard has no address to compare.
+        # Each key gets a detached tensor of its own, and these kinds have no address to compare.
         first: dict[int, str] = {}
         for key, value in self.module.named_parameters(remove_duplicate=False):
-            if is_dtensor(value) and key in state:
+            if (value.is_xla or is_dtensor(value)) and key in state:
                 state[key] = state[first.setdefault(id(value), key)]
         return state
 

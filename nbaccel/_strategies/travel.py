@@ -112,10 +112,14 @@ def _travel_without(
     def without(mapping: Any) -> Any:
         return type(mapping)((key, value) for key, value in mapping.items() if key not in added)
 
+    def users_hooks(name: str) -> Any:
+        hooks = without(getattr(module, name))
+        return type(hooks)((key, hook) for key, hook in hooks.items() if not _is_late(hook))
+
     def reduce() -> tuple[Any, ...]:
         copy = object.__new__(kind)
         vars(copy).update(without(vars(module)))
-        vars(copy).update({name: without(getattr(module, name)) for name in _HOOKS})
+        vars(copy).update({name: users_hooks(name) for name in _HOOKS})
         del vars(copy)[handoff.TRAVEL]
         if tidy is not None:
             tidy(module, copy)
@@ -123,6 +127,11 @@ def _travel_without(
         return rebuilt(type(copy), copy.__getstate__())
 
     handoff.travels_as(module, reduce)
+
+
+def _is_late(hook: object) -> bool:
+    """These libraries add some of their hooks only at the first forward pass."""
+    return str(getattr(hook, "__module__", "")).startswith(("torch.distributed.", "deepspeed."))
 
 
 def rebuilt(kind: type, state: Any) -> tuple[Any, ...]:

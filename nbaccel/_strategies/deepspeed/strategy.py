@@ -205,6 +205,8 @@ class DeepSpeed(Sharding):
         with travel.undone(model, _tidy):
             if names := self._section.get("deepspeed_moe_layer_cls_names"):
                 self._library.utils.set_z3_leaf_modules(model, names)
+            if self.precision.dtype is not None:
+                self.match_norms_to_weights(model)
             route = _ThroughEngine(model, self.precision)
             route.engine = self._library.initialize(model=model, config=final, **arguments)[0]
             layout = partitions.Layout(route.engine, me.rank)
@@ -212,6 +214,7 @@ class DeepSpeed(Sharding):
         for name, parameter in model.named_parameters():
             self.porter.carry(parameter, partial(self._join, view, name))
         for name, buffer in model.named_buffers():
+            buffer.data = self.communicator.broadcast(buffer)  # DeepSpeed shares only parameters.
             if buffer.dtype != dtypes[name]:
                 handoff.travels_as(buffer, partial(_converted, buffer, dtypes[name]))
         return route, layout

@@ -106,6 +106,8 @@ class FullySharded(Sharding):
                 activations.recompute(chosen)
             if options.offload_activations:
                 activations.offload(model, self.device)
+            if self._casts:
+                self.match_norms_to_weights(model)
             # Batch norm cannot mix 16-bit weights with its 32-bit statistics.
             norms = [m for m in model.modules() if self._casts and _has_statistics(m)]
             for block in (*blocks.separable(model, [*chosen, *norms]), model):

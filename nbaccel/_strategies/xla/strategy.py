@@ -12,8 +12,9 @@ from nbaccel._bigmodel.weights import list_weights
 from nbaccel._config.settings import Settings
 from nbaccel._engine.options import DistributedType, InitProcessGroupKwargs
 from nbaccel._engine.strategy import Context, Strategy
-from nbaccel._runtime import nested, recovery, topology
+from nbaccel._runtime import handoff, nested, recovery, topology
 from nbaccel._runtime.communicator import Alone, Communicator
+from nbaccel._strategies import shards, state
 from nbaccel._strategies.xla import chips, replicas
 from nbaccel.errors import ConfigError
 
@@ -83,6 +84,11 @@ class Xla(Strategy):
         # Now, so that one rank may read the loss or a weight without the others.
         _mark_step()
         return result
+
+    def full_state_dict(self, model: nn.Module) -> dict[str, Any]:
+        _mark_step()
+        weights = state.ModelState(handoff.plain(model)).get()
+        return shards.all_whole(weights, lambda v: v.cpu() if isinstance(v, Tensor) else v)
 
 
 def _connect() -> Communicator:
