@@ -108,10 +108,13 @@ def training(
 
     # DDP keeps its gradients in buckets that last. Otherwise they appear as activations are freed.
     is_gradual = bool(trace.moments) and strategy != "ddp"
-    passes = trace.peak(1 / gradient_parts) if is_gradual else gradients + trace.peak()
+    # FSDP gathers weights in 16 bits, as they were traced, but reduces their gradients in fp32.
+    widening = _FULL / _HALF if (precision, strategy) == ("mixed", "fsdp") else 1
+    share = (widening if task == "full" else 1) / gradient_parts
+    passes = trace.peak(share) if is_gradual else gradients + trace.peak()
     passes += _dequantized(entries, precision)
     if weight_parts > 1:
-        passes += _gathered(held, 0.5 if precision == "mixed" and not is_half else 1)
+        passes += _gathered(held, 1 / widening)
     step = gradients + (updated if has_master else 0)
     if setup.optimizer == "adam":
         # It takes the root of all second moments at once on a GPU, and of one at a time on a CPU.
@@ -143,7 +146,7 @@ def _gathered(held: Sequence[_Held], scale: float) -> int:
     weights = _by_layer([(item.layer, item.weight) for item in held if item.can_shard])
     gradients = _by_layer([(item.layer, item.gradient) for item in held])
     outside = weights.pop("", 0)
-    return int(scale * (outside + sum(nlargest(2, weights.values())) + max(gradients.values())))
+    return int(scale * (outside + sum(nlargest(2, weights.values())))) + max(gradients.values())
 
 
 def _dequantized(entries: Sequence[Entry], precision: Precision) -> int:
