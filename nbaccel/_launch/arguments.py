@@ -63,6 +63,8 @@ def settings(
     **given: Any,
 ) -> Settings:
     """`given` has the settings' own names. `endpoint` and `conf` are torchrun's."""
+    if per_machine == -1:  # in a config file, that means "detect"
+        raise ConfigError("num_processes is -1. Give 1 or more, or leave it out.")
     if endpoint:
         host, colon, port = str(endpoint).rpartition(":")
         given["main_process_ip"] = host if colon else port

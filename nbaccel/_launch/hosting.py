@@ -1,9 +1,11 @@
 """Makes a worker process a good home for the user's modules and child processes."""
 
+import io
 import os
+import pickle
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from importlib.util import cache_from_source
@@ -46,7 +48,10 @@ def send_definitions_to_spawned_children() -> None:
 
     def by_value(_pickler: ForkingPickler, value: Any) -> Any:
         if is_definition(value) and get_spawning_popen() and _has_no_file(value):
-            return _define, (cloudpickle.dumps(value),)
+            pickler = _Collector(buffer := io.BytesIO())
+            pickler.dump(value)
+            pickler.dump(list(pickler.definitions))
+            return _define, (buffer.getvalue(),)
         return NotImplemented
 
     ForkingPickler.reducer_override = by_value  # type: ignore[method-assign,assignment]
@@ -56,11 +61,30 @@ def _has_no_file(definition: Any) -> bool:
     return bool(definition.__module__ == "__main__" or "<" in definition.__qualname__)
 
 
+class _Collector(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.definitions: list[Any] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        if is_definition(value):
+            self.definitions.append(value)
+        return super().reducer_override(value)
+
+
 def _define(data: bytes) -> Any:
-    definition = cloudpickle.loads(data)
-    # So that its instances can be pickled back, in a batch.
-    vars(sys.modules["__main__"]).setdefault(definition.__qualname__, definition)
+    unpickler = pickle.Unpickler(io.BytesIO(data))
+    definition = unpickler.load()
+    name_in_main(unpickler.load(), vars(sys.modules["__main__"]))  # a batch has to be pickled back
     return definition
+
+
+def name_in_main(values: Iterable[Any], namespace: dict[str, Any]) -> None:
+    """Plain `pickle`, as in `torch.save(model)`, finds a cell's class by its name in `__main__`."""
+    for value in values:
+        is_a_cells = is_definition(value) and value.__module__ == "__main__"
+        if is_a_cells and value.__qualname__.isidentifier():
+            namespace.setdefault(value.__qualname__, value)
 
 
 class StreamByThread:

@@ -2,6 +2,7 @@
 
 import copyreg
 import functools
+import importlib
 import marshal
 import mmap
 import os
@@ -9,7 +10,7 @@ import pickle
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -120,6 +121,10 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             # cloudpickle may drop the file name, which is how a traceback finds its cell.
             self._filenames.add(value.co_filename)
             return marshal.loads, (marshal.dumps(value),)
+        is_odd_module = kind is not ModuleType and issubclass(kind, ModuleType)
+        if is_odd_module and sys.modules.get(value.__name__) is value:
+            # Such as `torch.backends.cudnn`, which cloudpickle does not take for a module.
+            return importlib.import_module, (value.__name__,)
         if kind is torch.Tensor:
             return self._tensor(value)
         if kind is torch.UntypedStorage or kind is torch.TypedStorage:

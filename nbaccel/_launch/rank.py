@@ -12,10 +12,10 @@ from typing import Any, TypeVar, cast
 import torch
 
 from nbaccel._display import rankside
-from nbaccel._launch import ambient, failures, probing, regrouping, unpacking
+from nbaccel._launch import ambient, failures, hosting, probing, regrouping, unpacking
 from nbaccel._launch.channel import Channel
 from nbaccel._launch.interrupts import Interrupts
-from nbaccel._launch.ledger import Ledger, is_definition
+from nbaccel._launch.ledger import Ledger
 from nbaccel._launch.protocol import (
     Ask,
     Done,
@@ -144,8 +144,5 @@ class Rank:
     def unpack(self, parcel: unpacking.Parcel) -> tuple[list[Any], list[Any]]:
         """The parcel's values, and the objects that the kernel entered in the ledger."""
         values, entered = unpacking.in_rank(parcel, self.ledger, self.namespace, self.device)
-        for value in entered:
-            # Plain `pickle`, as in `torch.save(model)`, finds a class by its name in `__main__`.
-            if is_definition(value) and value.__module__ == "__main__":
-                self.namespace.setdefault(value.__qualname__, value)
+        hosting.name_in_main(entered, self.namespace)
         return values, entered

@@ -24,6 +24,7 @@ _COMPANY = 0.5
 """How long the first failure waits for the same one on other ranks."""
 _CAUSE = 1.0
 """How long a broken connection waits for its cause to show."""
+_CAUSE_ELSEWHERE = 5.0
 _UNWINDING = 1.2
 """How long after a failure or an interrupt the cell ends, whatever the ranks do."""
 
@@ -249,6 +250,8 @@ class Supervisor:
 
         self.wait(_CAUSE, lambda: causes() or not self._busy, probing=True)
         self.wait(since + _COMPANY - time.monotonic(), is_settled, probing=True)
+        if not causes() and self.group.meeting.machines > 1:
+            self.wait(_CAUSE_ELSEWHERE, self.group.meeting.trouble_elsewhere)
         places = self.locate(self._handles)
         blamed = causes()
         others = {rank: place for rank, place in places.items() if self.group[rank] not in blamed}

@@ -12,6 +12,8 @@ def load_ipython_extension(shell: Any) -> None:
 
     forks.prewarm()
     shell.register_magics(_commands.Commands(shell))
+    if _commands.question_mark_as_help not in shell.input_transformers_cleanup:
+        shell.input_transformers_cleanup.append(_commands.question_mark_as_help)
 
 
 def unload_ipython_extension(shell: Any) -> None:

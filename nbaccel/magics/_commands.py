@@ -1,6 +1,7 @@
 """The magics themselves. Until one is used, torch is not imported."""
 
 import argparse
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +12,14 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 from nbaccel._config import values
 from nbaccel.errors import NbaccelError
 from nbaccel.magics import _options
+
+
+_QUESTION = re.compile(r"^(\s*%nbaccel +\w+) *\?+(?=\s*$)")
+
+
+def question_mark_as_help(lines: list[str]) -> list[str]:
+    """IPython would read `%nbaccel pull?` as a question about a variable named `pull`."""
+    return [_QUESTION.sub(r"\1 --help", line) for line in lines]
 
 
 @contextmanager
@@ -38,7 +47,7 @@ class Commands(Magics):
     @line_magic
     def nbaccel(self, line: str) -> Any:
         with _without_plumbing():
-            command, *words = _options.split(line.replace("?", " ?")) or ["?"]
+            command, *words = _options.split(line) or ["?"]
             if command in ("?", "-h", "--help", "help"):
                 raise _options.HelpWanted(_options.overview())
             if command not in _options.COMMANDS:

@@ -1,7 +1,7 @@
 """Packs the variables that ranks lack, with the parts that they already have as references."""
 
 import sys
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -17,6 +17,7 @@ from nbaccel.magics._sharing import Need, Sharing
 
 # What two objects commonly share without its having a name of its own.
 _PARTS = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer, torch.utils.data.Dataset)
+_CONSTANTS = (ModuleType, str, int, float)
 
 
 class Courier:
@@ -114,12 +115,15 @@ class _Order:
         return None if name in self._dropped else self._needs[name][rank]
 
     def _pack_for(self, rank: int, lacking: frozenset[int]) -> Receive | None:
+        def is_lacking(name: str) -> bool:
+            return (need := self._need(name, rank)) is not None and not need.in_place
+
         while True:
             names = self._required | self._optional
             needs = {name: need for name in sorted(names) if (need := self._need(name, rank))}
             if not needs:
                 return None
-            packer = _Packer(self._courier, self._named, lacking, needs)
+            packer = _Packer(self._courier, self._named, lacking, needs, is_lacking)
             try:
                 if task := self._fill(packer, needs, rank):
                     return task
@@ -159,9 +163,11 @@ class _Packer(ToRanks):
         named: Mapping[int, list[str]],
         lacking: frozenset[int],
         needs: Mapping[str, Need],
+        is_lacking: Callable[[str], bool],
     ) -> None:
         super().__init__(courier.sharing.namespace, courier.ledger)
         self._courier, self._named, self._lacking = courier, named, lacking
+        self._is_lacking = is_lacking
         self.current = ""
         self.globals_used: set[str] = set()
         self.variables_met: set[str] = set()
@@ -217,7 +223,12 @@ class _Packer(ToRanks):
 
     def globals_to_pack(self, used: dict[str, Any]) -> dict[str, Any]:
         self.globals_used.update(used)
-        return {}
+        # Variables are bound once all have arrived, but a `__setstate__` runs before that.
+        return {
+            name: value
+            for name, value in used.items()
+            if (is_definition(value) or isinstance(value, _CONSTANTS)) and self._is_lacking(name)
+        }
 
     def finish_task(self, changes: list[Change]) -> Receive:
         self.current, self._afresh = "", None

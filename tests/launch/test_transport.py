@@ -151,19 +151,15 @@ def test_ranks_see_the_kernel_as_it_is_now(kernel):
 
 def test_an_edit_to_a_local_module_is_seen_even_within_a_second(kernel):
     kernel.run("""
-        def edit(number):
-            with open("local.py", "w") as file:
-                file.write(f"def answer(): return {number}")
-            whole_second = int(os.stat("local.py").st_mtime) if number == 1 else edit.second
-            edit.second = whole_second
-        edit(1)
+        import pathlib, py_compile
+        def edit(number, nanoseconds):
+            pathlib.Path("local.py").write_text(f"def answer(): return {number}")
+            os.utime("local.py", ns=(0, 10**18 + nanoseconds))
+        edit(1, 100)
+        os.utime(py_compile.compile("local.py"), ns=(0, 10**18 + 200))
         import local
         first = notebook_launcher(local.answer)
-        edit(2)
-        # Python compares whole seconds and sizes, so make both match what it has cached.
-        cached = os.stat(local.__cached__).st_mtime_ns
-        os.utime("local.py", ns=(0, edit.second * 10**9 + 999_999_999))
-        os.utime(local.__cached__, ns=(0, edit.second * 10**9))
+        edit(2, 300)
     """)
     assert kernel.value("first, notebook_launcher(local.answer)") == (1, 2)
 
@@ -205,7 +201,7 @@ def test_a_result_that_cannot_travel_does_not_cost_the_rest(kernel):
         def refuse(): raise OSError("not here")
         class Fussy:
             def __reduce__(self): return refuse, ()
-        result = notebook_launcher(lambda: {"model": Net(), "log": open(os.devnull), "odd": Fussy()})
+        result = notebook_launcher(lambda: {"model": Net(), "log": open(os.devnull, "w"), "odd": Fussy()})
     """)
     assert "result['log']" in cell.text and "not here" in cell.text
     assert kernel.value("type(result['model']) is Net")

@@ -13,6 +13,7 @@ from jupyter_client.manager import KernelManager
 
 # Set to another environment's interpreter to test against its Jupyter stack.
 KERNEL_PYTHON = os.environ.get("NBACCEL_TEST_KERNEL_PYTHON", sys.executable)
+PATIENCE = float(os.environ.get("NBACCEL_TEST_PATIENCE", 180))
 
 
 def wait_until(condition, seconds=60):
@@ -99,12 +100,14 @@ class Kernel:
         code = textwrap.dedent(code).strip()
         return Cell(self.client.execute(code, allow_stdin=True, stop_on_error=False))
 
-    def follow(self, cell, until=None, answers=(), seconds=180):
+    def follow(self, cell, until=None, answers=(), seconds=PATIENCE):
         """Collect `cell`'s output until `until(cell)` or its end, typing `answers` at prompts."""
         answers, deadline = iter(answers), time.monotonic() + seconds
         while not (until(cell) if until else cell.done):
             assert not cell.done, f"the cell ended early:\n{cell.text}\n{cell.error}"
-            assert time.monotonic() < deadline, f"the cell hangs:\n{cell.text}"
+            if time.monotonic() > deadline:
+                self.interrupt()  # so that the file's other tests can still use this kernel
+                raise AssertionError(f"the cell hangs:\n{cell.text}")
             if self.client.stdin_channel.msg_ready():
                 cell.messages.append(self.client.get_stdin_msg())
                 if (answer := next(answers, None)) is not None:
@@ -129,9 +132,21 @@ class Kernel:
         assert cell.error is not None, f"no error:\n{cell.text}"
         return cell
 
+    def refuse(self, code):
+        """The message of a magic's usage error, which IPython prints without a traceback."""
+        message = self.follow(self.start(code)).stream("stderr")
+        assert message.startswith("UsageError")
+        return message
+
     def value(self, expression):
         """The value of `expression` in the kernel, which must have a literal repr."""
         return eval(self.run(f"print(repr(({expression})))").stream("stdout").splitlines()[-1])
+
+    def on_ranks(self, expression):
+        """The value of `expression` on each of the running ranks, by rank."""
+        self.run(f"%%distributed\nlooked_at = {expression}")
+        self.run("%nbaccel pull looked_at --all")
+        return self.value("looked_at")
 
     def interrupt(self):
         self.manager.interrupt_kernel()

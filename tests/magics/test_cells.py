@@ -1,0 +1,160 @@
+"""`%%distributed` cells, and the commands around them."""
+
+import re
+
+import psutil
+import pytest
+
+from tests.support.kernel import wait_until
+
+PREPARE = """%%distributed -n 2
+model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+"""
+EPOCH = "%%distributed\nepoch(model, optimizer, loader, accelerator.backward)"
+
+
+def test_training_in_two_cells_equals_training_in_one_process(kernel):
+    for code in (
+        "model, optimizer, loader = build(6)",
+        PREPARE,
+        EPOCH,
+        EPOCH,
+        "%nbaccel pull model",
+    ):
+        assert kernel.run(code).text == ""
+    assert kernel.value("type(model) is Net and distance(model, in_one_process(12, 2)) < 1e-5")
+
+
+def test_other_settings_are_refused_until_a_restart(kernel):
+    kernel.run("%%distributed -n 2 --mixed-precision bf16\nkept = 1")
+    assert "%nbaccel restart -n 3" in kernel.fail("%%distributed -n 3\npass").error["evalue"]
+    refusal = kernel.fail("%%distributed --mixed-precision fp16\npass").error["evalue"]
+    assert "%nbaccel restart --mixed-precision fp16" in refusal
+    kernel.fail("%nbaccel restart -n 0")
+    assert kernel.on_ranks("kept, accelerator.mixed_precision") == [(1, "bf16")] * 2
+    kernel.run("%nbaccel restart -n 3")
+    assert kernel.on_ranks("'kept' in dir(), accelerator.mixed_precision") == [(False, "bf16")] * 3
+
+
+def test_options_choose_where_a_cell_runs_and_who_is_shown(kernel):
+    kernel.run("%%distributed -n 4 --ranks 0,2-3\nran = True")
+    assert kernel.on_ranks("'ran' in dir()") == [True, False, True, True]
+    assert kernel.run("%%distributed --show 2\nprint('I am', rank())").text == "I am 2\n"
+    assert kernel.run("%%distributed --show none\nprint('quiet')").text == ""
+    assert "ranks are 0 to 3" in kernel.refuse("%%distributed --ranks 4\npass")
+    assert "0,2-3" in kernel.refuse("%%distributed --ranks 2-1\npass")
+
+
+def test_only_accelerator_is_predefined(kernel):
+    kernel.run("rank = 8")
+    kernel.run("%%distributed -n 2\npublic = [n for n in dir() if n[0] != '_']")
+    ipythons = {"In", "Out", "get_ipython", "exit", "quit", "open"}
+    assert set(kernel.on_ranks("public")[0]) - ipythons == {"accelerator"}
+    assert kernel.on_ranks("rank") == [8, 8]
+
+
+def test_users_may_make_their_own_accelerator_or_group(kernel):
+    kernel.run("""%%distributed -n 2
+dist.init_process_group("gloo")
+dist.all_reduce(total := torch.ones(1))
+mine = Accelerator(gradient_accumulation_steps=3)""")
+    assert kernel.on_ranks("total.item(), mine.gather(total).tolist()") == [(2, [2, 2])] * 2
+
+
+def test_a_kernels_accelerator_arrives_as_the_ranks_own(kernel):
+    kernel.run(
+        "acc = Accelerator(gradient_accumulation_steps=2)\ndef who(): return acc.process_index"
+    )
+    kernel.run("%nbaccel start -n 2")
+    assert kernel.on_ranks("who(), acc.gradient_accumulation_steps") == [(0, 2), (1, 2)]
+
+
+def test_cells_are_ipython(kernel):
+    kernel.run("import asyncio\nword = 'kernel'\nnumber = 20\ndef documented():\n    'Says hello.'")
+    assert kernel.run("%%distributed -n 2\n1 + 1").text == "2\n"
+    assert kernel.run("%%distributed\n1 + 1;").text == ""
+    assert kernel.run("%%distributed\n!echo {word}").text.split() == ["kernel"]
+    assert kernel.run("%%distributed\nawait asyncio.sleep(0, 'awaited')").text == "'awaited'\n"
+    assert "Says hello." in kernel.run("%%distributed\ndocumented?").text
+    assert "Wall time" in kernel.run("%%distributed\n%time timed = number + 1").text
+    assert "Wall time" in kernel.run("%%distributed\n%%time\ntimed *= 2").text
+    assert kernel.on_ranks("timed") == [42, 42]
+
+
+def test_results_that_differ_are_labelled(kernel):
+    text = kernel.run("%%distributed -n 2\n10 + rank()").text
+    assert re.search(r"rank 0\W+10\W+rank 1\W+11", text)
+
+
+def test_an_error_shows_the_cells_own_line(kernel):
+    cell = kernel.fail("%%distributed -n 2\n\nx = 1\nx / rank()")
+    [count] = [
+        m["content"]["execution_count"] for m in cell.messages if m["msg_type"] == "execute_input"
+    ]
+    assert f"Cell In[{count}], line 4" in cell.traceback
+    assert "x / rank()" in cell.traceback and "nbaccel/" not in cell.traceback
+
+
+def test_a_syntax_error_starts_no_ranks(kernel):
+    cell = kernel.fail("%%distributed -n 2\nx = = 1")
+    assert cell.error["ename"] == "SyntaxError" and "x = = 1" in cell.traceback
+    assert "No ranks" in kernel.run("%nbaccel status").text
+
+
+def test_tab_knows_the_ranks_names(kernel):
+    kernel.run("%%distributed -n 2\nonly_in_ranks = Net()")
+    for typed, expected in (
+        ("only_in", "only_in_ranks"),
+        ("y = only_in_ranks.lay", "y = only_in_ranks.layers"),
+    ):
+        code = f"%%distributed\n{typed}"
+        reply = kernel.client.complete(code, reply=True, timeout=60)["content"]
+        completed = [code[: reply["cursor_start"]] + match for match in reply["matches"]]
+        assert f"%%distributed\n{expected}" in completed
+    assert not kernel.client.complete("only_in", reply=True, timeout=60)["content"]["matches"]
+
+
+def test_ranks_follow_the_kernels_environment_and_reloads(kernel):
+    (kernel.cwd / "helpers.py").write_text("VALUE = 1")
+    kernel.run("import helpers, importlib\n%nbaccel start -n 2")
+    assert kernel.on_ranks("helpers.VALUE") == [1, 1]
+    (kernel.cwd / "helpers.py").write_text("VALUE = 22")
+    kernel.run("importlib.reload(helpers)\nos.environ['LATER'] = 'yes'\nimport xml.dom.minidom")
+    found = kernel.on_ranks("helpers.VALUE, os.environ['LATER'], rank(), bool(xml.dom.minidom)")
+    assert found == [(22, "yes", 0, True), (22, "yes", 1, True)]
+
+
+def test_status_and_stop(kernel):
+    kernel.run("%nbaccel start -n 2")
+    pids = kernel.on_ranks("os.getpid()")
+    text = kernel.run("%nbaccel status").text
+    for rank, pid in enumerate(pids):
+        assert re.search(rf"rank {rank} +{pid} +cpu +\d+ MiB +idle", text)
+    kernel.run("%nbaccel stop")
+    wait_until(lambda: not any(map(psutil.pid_exists, pids)))
+    assert "No ranks are running" in kernel.fail("%nbaccel pull x").error["evalue"]
+
+
+def test_reloading_the_extension_keeps_the_ranks(kernel):
+    kernel.run("%%distributed -n 2\nkept = rank()")
+    kernel.run("%reload_ext nbaccel")
+    assert kernel.on_ranks("kept") == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "command", ["start", "stop", "restart", "status", "config", "push", "pull", "stacks", "debug"]
+)
+def test_each_command_has_help(shared_kernel, command):
+    assert f"usage: %nbaccel {command}" in shared_kernel.run(f"%nbaccel {command} --help").text
+    assert f"usage: %nbaccel {command}" in shared_kernel.run(f"%nbaccel {command}?").text
+
+
+def test_a_typo_gets_a_suggestion(kernel):
+    assert "Did you mean 'restart'" in kernel.refuse("%nbaccel restrat")
+    assert "Did you mean '--ranks'" in kernel.refuse("%%distributed --rank 0\npass")
+    kernel.run("%%distributed\nweights = 1")
+    assert "Did you mean 'weights'" in kernel.fail("%nbaccel pull wieghts").error["evalue"]
+    assert "Did you mean 'build'" in kernel.fail("%nbaccel push biuld").error["evalue"]
+    for magic in ("%%distributed?", "%nbaccel?"):
+        reply = kernel.client.execute(magic, reply=True, timeout=60)["content"]
+        assert "--mixed-precision" in reply["payload"][0]["data"]["text/plain"]

@@ -1,0 +1,182 @@
+"""Which names go to the ranks, and when."""
+
+import pytest
+
+
+@pytest.fixture
+def kernel(kernel):
+    kernel.run("%nbaccel start -n 2")
+    return kernel
+
+
+def test_a_functions_globals_follow_it_now_and_later(kernel):
+    kernel.run("RATE = 1\ndef inner(): return RATE\ndef outer(): return inner()")
+    kernel.run("%%distributed\ndef in_rank(): return RATE * 10\nheld = [outer]")
+    kernel.run("RATE = 2")
+    assert kernel.on_ranks("held[0](), in_rank()") == [(2, 20)] * 2
+    kernel.run("def inner(): return -1")
+    assert kernel.on_ranks("outer()") == [-1, -1]
+
+
+def test_the_latest_assignment_wins_on_either_side(kernel):
+    kernel.run("n = 5")
+    kernel.run("%%distributed\nn += 1 + rank()")
+    assert kernel.on_ranks("n") == [6, 7]
+    kernel.run("n = 5")
+    assert kernel.on_ranks("n") == [5, 5]
+    kernel.run("n = 7")
+    kernel.run("%%distributed\nif rank() == 0:\n    n = 5")
+    assert kernel.on_ranks("n") == [5, 7]
+
+
+def test_what_a_failed_cell_assigned_counts_too(kernel):
+    kernel.run("first = second = 'kernel'")
+    kernel.fail("%%distributed\nfirst = 'rank'\n1 / 0\nsecond = 'rank'")
+    assert kernel.on_ranks("first, second") == [("rank", "kernel")] * 2
+
+
+def test_each_rank_has_its_own_history(kernel):
+    kernel.run("x = 'kernel'")
+    kernel.run("%%distributed --ranks 1\nx = 'rank'")
+    assert kernel.on_ranks("x") == ["kernel", "rank"]
+
+
+@pytest.mark.parametrize(
+    ("made", "changed", "read"),
+    [
+        ("class CFG: lr = 1", "CFG.lr = 2", "CFG.lr"),
+        ("import types; cfg = types.SimpleNamespace(lr=1)", "cfg.lr = 2", "cfg.lr"),
+        ("opts = {'k': 1}", "opts['k'] = 2", "opts['k']"),
+        ("opts = {'k': 1, 'j': {'deep': [1]}}", "opts['j']['deep'][0] = 2", "opts['j']['deep'][0]"),
+        ("opts = {'a': 0, 'b': 0, 'c': 0}; opts.clear(); opts[0] = 0", "opts[1] = 0", "len(opts)"),
+        ("sizes = [1]", "sizes[0] = 2", "sizes[0]"),
+        ("t = torch.ones(1)", "t.data.mul_(2)", "t.item()"),
+        ("t = torch.ones(10**6)", "t.mul_(2)", "t[-1].item()"),
+        ("import numpy; a = numpy.ones(3)", "a[1] = 2", "int(a[1])"),
+        ("import pandas; f = pandas.DataFrame({'a': [1]})", "f['a'] *= 2", "int(f.a[0])"),
+        (
+            "m = nn.Linear(1, 1); nn.init.ones_(m.bias)",
+            "nn.init.constant_(m.bias, 2)",
+            "m.bias.item()",
+        ),
+        ("class C: lr = 1\nc = C()", "C.lr = 2", "c.lr"),
+        ("inner = {'k': 1}; outer = [inner]", "inner['k'] = 2", "outer[0]['k']"),
+    ],
+)
+def test_a_change_in_place_is_seen(kernel, made, changed, read):
+    kernel.run(made)
+    assert kernel.on_ranks(read) == [1, 1]
+    kernel.run(changed)
+    assert kernel.on_ranks(read) == [2, 2]
+
+
+def test_a_change_in_place_keeps_what_the_ranks_added(kernel):
+    kernel.run("opts = {'k': 1}; losses = []")
+    kernel.run("%%distributed\nalias = opts\nopts['mine'] = rank()\nlosses.append(rank())")
+    kernel.run("opts['k'] = 2; another_name = losses")
+    assert kernel.on_ranks("alias, losses") == [({"k": 2, "mine": r}, [r]) for r in (0, 1)]
+
+
+def test_a_large_value_is_not_sent_twice(kernel):
+    kernel.run("""
+        class Counted:
+            times = []
+            def __init__(self): self.data = bytes(10**6)
+            def __setstate__(self, state):
+                os.environ["OPENED"] = os.environ.get("OPENED", "") + "x"
+        large, tensor = Counted(), torch.zeros(10**6)
+    """)
+    addresses = kernel.on_ranks("id(large), tensor.data_ptr()")
+    kernel.run("both = [large, tensor]")
+    assert kernel.on_ranks("id(large), tensor.data_ptr()") == addresses
+    assert kernel.on_ranks("id(both[0]), both[1].data_ptr()") == addresses
+    assert kernel.on_ranks("os.environ['OPENED']") == ["x", "x"]
+
+
+def test_what_the_cell_does_not_need_stays_in_the_kernel(kernel):
+    kernel.run("import threading\nf = x = lock = threading.Lock()")
+    kernel.run("""%%distributed
+for x in range(2):
+    y = [lock for lock in [x]]
+if rank() == 0:
+    f = 1
+if rank() == 0:
+    print(f)""")
+    error = kernel.fail("%%distributed\nlock").error
+    assert error["ename"] == "TransferError" and "`lock`" in error["evalue"]
+
+
+def test_pull_is_not_an_assignment(kernel):
+    kernel.run("%%distributed\nmine = [rank()]")
+    kernel.run("%nbaccel pull mine")
+    assert (kernel.value("mine"), kernel.on_ranks("mine")) == ([0], [[0], [1]])
+    kernel.run("mine = None\n%nbaccel pull mine --rank 1")
+    assert (kernel.value("mine"), kernel.on_ranks("mine")) == ([1], [[0], [1]])
+    kernel.run("%nbaccel push mine")
+    assert kernel.on_ranks("mine") == [[1], [1]]
+    kernel.run("mine = [9]")
+    assert kernel.on_ranks("mine") == [[9], [9]]
+
+
+def test_push_replaces_the_ranks_copy_on_the_chosen_ranks(kernel):
+    kernel.run("t = torch.zeros(1)")
+    kernel.run("%%distributed\nt += 1")
+    kernel.run("%nbaccel push t --ranks 1")
+    assert kernel.on_ranks("t.item()") == [1, 0]
+
+
+@pytest.mark.parametrize("order", [("model", "optimizer"), ("optimizer", "model")])
+def test_parts_stay_shared_when_first_needed_in_different_cells(kernel, order):
+    kernel.run("model, optimizer, loader = build(6)")
+    for name in (*order, "loader"):
+        kernel.run(f"%%distributed\n{name} = accelerator.prepare({name})")
+    kernel.run("%%distributed\nepoch(model, optimizer, loader, accelerator.backward)")
+    kernel.run("%nbaccel pull model optimizer")
+    assert kernel.value("distance(model, in_one_process(12, 1))") < 1e-5
+    assert kernel.value("optimizer.param_groups[0]['params'][0] is next(model.parameters())")
+
+
+def test_a_part_that_a_rank_has_dropped_is_sent_again(kernel):
+    kernel.run("part = torch.ones(2)")
+    kernel.run("%%distributed\npart = part if rank() else None")
+    kernel.run("whole = [part]")
+    assert kernel.on_ranks("whole[0].tolist(), whole[0] is part") == [
+        ([1, 1], False),
+        ([1, 1], True),
+    ]
+
+
+def test_an_optimizer_built_on_a_pulled_model_trains_the_ranks_model(kernel):
+    kernel.run("%%distributed\nmodel = accelerator.prepare(Net())")
+    kernel.run("%nbaccel pull model\noptimizer = torch.optim.SGD(model.parameters(), lr=1)")
+    shared = "optimizer.param_groups[0]['params'][0] is next(model.parameters())"
+    assert kernel.on_ranks(shared) == [True, True]
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["model = Net()", "%%distributed\nmodel.train();"],
+        ["%nbaccel push model"],
+        ["%%distributed\nmodel = Net()"],
+    ],
+)
+def test_replacing_an_optimizers_model_is_reported_once(kernel, cells):
+    kernel.run("model, optimizer, loader = build(6)")
+    kernel.run("%%distributed\nmodel, optimizer = accelerator.prepare(model, optimizer)")
+    text = "".join(kernel.run(code).text for code in [*cells, "%%distributed\nmodel;"])
+    assert text.count("`optimizer` still points at the old one") == 1
+
+
+def test_replacing_both_is_not_reported(kernel):
+    prepare = "%%distributed\nmodel, optimizer = accelerator.prepare(model, optimizer)"
+    for code in ["model, optimizer, loader = build(6)", prepare] * 2:
+        assert kernel.run(code).text == ""
+
+
+def test_deleting_a_variable_frees_it_on_each_side(kernel):
+    kernel.run("import weakref\nt = torch.ones(3)\nwatch = weakref.ref(t)")
+    kernel.run("%%distributed\nmine = weakref.ref(t)\ndel t")
+    kernel.run("del t")
+    assert kernel.value("watch()") is None
+    assert kernel.on_ranks("mine()") == [None, None]
