@@ -99,7 +99,8 @@ class Accelerator(Process):
         step_scheduler_once_per_update: bool = False,
         **unsupported: Any,
     ) -> None:
-        given = {k: v for k, v in locals().items() if k not in ("self", "unsupported", "__class__")}
+        given = dict(locals())
+        del given["self"], given["unsupported"], given["__class__"]
         arguments.refuse_others(unsupported, given)
         self._arguments = given
         self._handlers = arguments.handlers(kwargs_handlers)
@@ -107,6 +108,8 @@ class Accelerator(Process):
             "gradient_accumulation_plugin", gradient_accumulation_plugin, GradientAccumulationPlugin
         )
         self.device_placement = device_placement
+        self.step_scheduler_with_optimizer = step_scheduler_with_optimizer
+        self.log_with = log_with
         self.dataloader_config = arguments.loading(dataloader_config, split_batches)
         self.project_configuration = arguments.project(project_config, project_dir)
         self.rng_types = seeding.checked(rng_types or ["generator"])
@@ -157,13 +160,18 @@ class Accelerator(Process):
     def _trackers(self) -> "Trackers":
         from nbaccel._tracking.hub import Trackers
 
-        return Trackers(self._arguments["log_with"], self.logging_dir)
+        return Trackers(self.log_with, self.logging_dir)
 
     # Settings
 
     @property
     def mixed_precision(self) -> str:
         return self._strategy.settings.mixed_precision
+
+    @property
+    def native_amp(self) -> bool:
+        """Whether prepared models run under autocast."""
+        return self._strategy.precision.dtype is not None
 
     @property
     def scaler(self) -> torch.amp.GradScaler | None:
@@ -238,8 +246,8 @@ class Accelerator(Process):
         return self.prepare(optimizer, device_placement=[device_placement])
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
-        """`prepare` for one scheduler."""
-        return self.prepare(scheduler)
+        """`prepare` for one scheduler, which need not be one of torch's."""
+        return self._preparer.prepare([scheduler], [True], role="schedulers")[0]
 
     def prepare_data_loader(
         self,

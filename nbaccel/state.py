@@ -3,6 +3,8 @@
 import functools
 from typing import Any
 
+import torch.distributed as dist
+
 from nbaccel._config.resolve import resolve
 from nbaccel._engine.options import DistributedType, InitProcessGroupKwargs
 from nbaccel._engine.process import Process
@@ -32,6 +34,11 @@ class PartialState(Process):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(PartialState, **self._arguments), ()
+
+    def destroy_process_group(self) -> None:
+        """Close the process groups, if any."""
+        if dist.is_initialized():
+            dist.destroy_process_group()
 
     def __repr__(self) -> str:
         return "".join(f"{name}: {value}\n" for name, value in self._facts().items())

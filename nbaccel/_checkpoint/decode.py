@@ -143,7 +143,8 @@ def _constant(kind: type[_T], name: str) -> _T:
 
 def _array(node: dict[str, Any], data: bytes) -> Any:
     dtype = np.dtype(node["dtype"])
-    flat = np.frombuffer(data, dtype).copy() if data else np.zeros(node["shape"], dtype)
+    is_empty = not (data and dtype.itemsize)  # An empty string's dtype has no size.
+    flat = np.zeros(node["shape"], dtype) if is_empty else np.frombuffer(data, dtype).copy()
     array = flat.reshape(node["shape"])
     return array if node["type"] == "array" else array[()]
 

@@ -11,6 +11,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from nbaccel._data import loops, randomness
+from nbaccel._data.epochs import Epochs
 from nbaccel._data.loops import Loop, Step
 from nbaccel._data.options import DataLoaderConfiguration
 from nbaccel._data.randomness import Host
@@ -41,7 +42,7 @@ class PreparedLoader(DataLoader[Any]):
     """Gives this rank its share of a loader's batches. Other attributes are that loader's."""
 
     _OWN = frozenset(
-        ("_reader", "_feed", "_on_start", "_epoch", "_place", "_resumes", "_loop", "_born")
+        ("_reader", "_feed", "_on_start", "_epochs", "_place", "_resumes", "_loop", "_born")
     )
 
     def __init__(
@@ -54,7 +55,7 @@ class PreparedLoader(DataLoader[Any]):
     ) -> None:
         self._reader = Reader(loader, communicator, options)
         self._feed, self._on_start = feed, on_start
-        self._epoch = 0
+        self._epochs = Epochs(loader)
         self._place: _Place | None = None
         self._resumes = False
         self._loop: Loop | None = None
@@ -97,13 +98,7 @@ class PreparedLoader(DataLoader[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Number the next pass. Without this, each pass has the number after the last one's."""
-        self._epoch = epoch
-        for part in self._followers():
-            part.set_epoch(epoch)
-
-    def _followers(self) -> list[Any]:
-        found = randomness.parts(self._reader.loader)
-        return [part for part in found if callable(getattr(type(part), "set_epoch", None))]
+        self._epochs.set(epoch)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         return self.batches()
@@ -145,7 +140,7 @@ class PreparedLoader(DataLoader[Any]):
             loaded = self._replayed(place) if resumed else reader.read(self._start(place))
             for batch in self._feed(self._noted(loaded, place, coming)):
                 step = coming.popleft()
-                if place.ahead:
+                if len(place.ahead) > len(coming):
                     place.ahead.popleft()
                 place.steps, place.at_end = place.steps + 1, step.last
                 here.advance(loop, step)
@@ -165,13 +160,11 @@ class PreparedLoader(DataLoader[Any]):
     def _close(self, here: loops.Loops) -> None:
         if self._loop is not None and self._loop.running:
             here.leave(self._loop)
-            self.set_epoch(self._epoch + 1)
+            self._epochs.expect(self._epochs.begun + 1)
 
     def _fresh(self, skip: int) -> _Place:
-        # The user may have called the sampler's or the dataset's own `set_epoch`.
-        told = (getattr(part, "epoch", None) for part in self._followers())
-        epoch = next((e for e in told if isinstance(e, int) and e != self._epoch), self._epoch)
-        return _Place(epoch, Host.now(), randomness.states_of(self._generators()), skip)
+        states = randomness.states_of(self._generators())
+        return _Place(self._epochs.number, Host.now(), states, skip)
 
     def _generators(self) -> list[Any]:
         return randomness.generators_of(self._reader.loader, self._reader.loader.collate_fn)
@@ -207,17 +200,18 @@ class PreparedLoader(DataLoader[Any]):
         taken_before, place.ahead = place.ahead, deque()
         while True:
             if taken_before:
-                host, states = before = taken_before.popleft()
+                host, states = taken_before.popleft()
                 randomness.set_states(loading, states)
                 with host.in_force():
                     item = next(loaded, None)
+                before = [(host, states)]
             else:
-                before = (Host.now(), randomness.states_of(loading)) if draws else None  # type: ignore[assignment]
+                is_early = draws and coming
+                before = [(Host.now(), randomness.states_of(loading))] if is_early else []
                 item = next(loaded, None)
             if item is None:
                 return
-            if before is not None:
-                place.ahead.append(before)
+            place.ahead.extend(before)
             coming.append(item[1])
             yield item[0]
 
@@ -225,7 +219,7 @@ class PreparedLoader(DataLoader[Any]):
         """Where this rank is: its epoch, and its place in a pass that has not finished."""
         place, rules = self._place, self._reader.rules
         state: dict[str, Any] = {
-            "epoch": self._epoch,
+            "epoch": self._epochs.number,
             "generators": randomness.states_of(self._generators()),
             "pass": None,
         }
@@ -249,7 +243,7 @@ class PreparedLoader(DataLoader[Any]):
         """Make the next pass go on from `state`."""
         self._loop = None
         self._reader.restart_workers()
-        self.set_epoch(state["epoch"])
+        self._epochs.expect(state["epoch"])
         randomness.set_states(self._generators(), state["generators"])
         self._place = None if state["pass"] is None else self._loaded(state["pass"])
         self._resumes = self._place is not None

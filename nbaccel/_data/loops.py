@@ -46,7 +46,8 @@ class Loops:
         return self._running[-1] if self._running else None
 
     def advance(self, loop: Loop, step: Step) -> None:
-        loop.steps.append(step)
+        # An endless loop then grows by one pointer a step.
+        loop.steps.append(loop.steps[-1] if loop.steps[-1:] == [step] else step)
         loop.running, self.completed = True, None
         if self.current is not loop:
             self._running = [*(other for other in self._running if other is not loop), loop]

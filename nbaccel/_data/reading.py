@@ -140,11 +140,13 @@ class Reader:
 
     def _rounds(self, start: Start) -> Iterator[Round]:
         loader = self._loading(_lazily(lambda: iter(self._sampler(start))), start, counted=True)
-        batches = (_counted(loaded) for loaded in randomness.isolated(loader, start.seed))
+        in_workers = self._is_iterable and loader.num_workers > 0
+        loaded = loader if in_workers else randomness.isolated(loader, start.seed)
+        batches = (_counted(batch) for batch in loaded)
         if self.rules.split:
             batches = (Batch(data, size or rows.size_of(data)) for data, size in batches)
         # Each worker of an iterable dataset may end on a short batch, which `len` does not know.
-        length = None if self._is_iterable and loader.num_workers else length_of(self.loader)
+        length = None if in_workers else length_of(self.loader)
         try:
             yield from dealing.deal(batches, self.rules, start.skip, length, rows.cut, rows.join)
         except IndivisibleError as error:
@@ -218,9 +220,9 @@ class Reader:
 def _divider(loader: DataLoader[Any]) -> Any:
     """The sampler or dataset, if any, that gives each rank its own samples already."""
     for part in randomness.parts(loader):
-        knows_rank = hasattr(part, "num_replicas") and hasattr(part, "rank")
+        replicas = getattr(part, "num_replicas", None) if hasattr(part, "rank") else None
         # The second is the mark that `datasets.distributed.split_dataset_by_node` leaves.
-        if (knows_rank and part.num_replicas > 1) or vars(part).get("_distributed"):
+        if (isinstance(replicas, int) and replicas > 1) or vars(part).get("_distributed"):
             return part
     return None
 

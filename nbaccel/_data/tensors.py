@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
@@ -23,7 +24,7 @@ class WholeBatches:
             dataset = dataset.dataset
         if set(map(type, indices)) != {int}:
             return default_collate([dataset[index] for index in indices])
-        rows = torch.tensor(indices, device="cpu")
+        rows = torch.from_numpy(np.array(indices))
         return [tensor[rows].contiguous() for tensor in dataset.tensors]
 
 

@@ -106,10 +106,10 @@ class Accumulation:
         self.sync_gradients = is_last or self._window.batches >= self.num_steps
 
     def backward(self, loss: Tensor, weight: float | Tensor | None, **kwargs: Any) -> None:
-        counted = None if weight is None else self._checked(weight)
+        counted = None if weight is None else self._checked(weight, loss.dtype)
         last = self.sync_gradients
         window = self._window
-        if last and (not self._depth or self.num_steps == 1):
+        if (last or not window.batches) and (not self._depth or self.num_steps == 1):
             # Outside `accumulate` the caller keeps count of the window, so it is taken as full.
             self.updates.release()
             window = _Window(self.num_steps, self.num_steps)
@@ -138,13 +138,13 @@ class Accumulation:
         self._strategy.scale_gradients(self.updates.parameters(), window.divisor / actual)
         window.divisor = actual
 
-    def _checked(self, weight: float | Tensor) -> Tensor:
-        device = self._strategy.device
+    def _checked(self, weight: float | Tensor, loss_type: torch.dtype) -> Tensor:
+        device, dtype = self._strategy.device, torch.promote_types(loss_type, torch.float32)
         if isinstance(weight, Tensor) and weight.numel() == 1:
-            return weight.detach().reshape(()).to(device, torch.float32, non_blocking=True)
+            return weight.detach().reshape(()).to(device, dtype, non_blocking=True)
         if isinstance(weight, Tensor) or not 0 <= weight < float("inf"):
             raise ConfigError(f"weight is one count of tokens or samples, not {weight!r}.")
-        return torch.full((), float(weight), dtype=torch.float32, device=device)
+        return torch.full((), float(weight), dtype=dtype, device=device)
 
     def _mean(self, weight: Tensor) -> Tensor:
         """The ranks' mean `weight`, or 1 if all have none. It does not wait for the device."""

@@ -62,6 +62,12 @@ class Precision:
         """Whether overflow cancelled the last step of `optimizer`."""
         return any(self._overflows.get(id(optimizer), ()))
 
+    def forget(self) -> None:
+        """Drop what was found since the last update: other ranks may not have got as far."""
+        if self.scaler is not None and self._unscaled:
+            self._unscaled.clear()
+            self.scaler.update(self.scaler.get_scale())
+
     def update_scale(self) -> Tensor | None:
         """Adapt the scale to the gradients unscaled since last time. Returns new over old."""
         if self.scaler is None or not self._unscaled:

@@ -46,12 +46,14 @@ class Preparer:
     _successors: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
     """The parameter that a strategy has put in the place of each one that it replaced."""
 
-    def prepare(self, values: Sequence[Any], placements: Sequence[bool]) -> list[Any]:
+    def prepare(
+        self, values: Sequence[Any], placements: Sequence[bool], role: str | None = None
+    ) -> list[Any]:
         new: dict[str | None, dict[int, tuple[Any, bool]]] = {role: {} for role in (*_ROLES, None)}
         for value, place in zip(values, placements, strict=True):
             if self.prepared(value) is None:
                 plain = handoff.unprepared(value)
-                new[_role(plain)].setdefault(id(plain), (plain, place))
+                new[role or _role(plain)].setdefault(id(plain), (plain, place))
         for loader, place in new["loaders"].values():
             self._note(loader, self._loader(loader, place), self.run.loaders)
         if new["models"] or new["optimizers"] or new["schedulers"]:

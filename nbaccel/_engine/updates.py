@@ -68,7 +68,7 @@ class Updates:
         self._strategy.discard_gradients(self.parameters())
         for slot in self.slots:
             vars(slot).update(vars(Slot(slot.optimizer)))
-        self._strategy.precision.update_scale()
+        self._strategy.precision.forget()
 
     def finish(self, slot: Slot) -> None:
         if not slot.finished:

@@ -3,6 +3,7 @@
 Ask for a group at each use and never keep one: after a fault in a notebook they are replaced.
 """
 
+import os
 from collections.abc import Callable
 from datetime import timedelta
 from weakref import WeakKeyDictionary, WeakSet
@@ -45,8 +46,10 @@ def make_on_demand(make: Callable[[], dist.ProcessGroup]) -> None:
     Code written for Accelerate counts on a group as soon as it has an `Accelerator`.
     """
 
+    owner = os.getpid()  # A loader's worker must not pass for its rank.
+
     def default_group() -> dist.ProcessGroup:
-        if not dist.is_initialized() and topology.current().world_size > 1:
+        if not dist.is_initialized() and os.getpid() == owner and topology.current().world_size > 1:
             return make()
         return _torch_default_group()
 

@@ -86,6 +86,7 @@ class Replica(Route):
         self._names = [name for name, p in named if p.requires_grad]
         self._tracked = [p for _, p in named if p.requires_grad]
         self._frozen = [p for _, p in named if not p.requires_grad]
+        self._order: list[int] | None = None
         if not self._tracked:
             return
         arguments = {k: v for k, v in self._options.to_kwargs().items() if k not in _NOT_FOR_TORCH}
@@ -211,9 +212,11 @@ class Replica(Route):
         ddp._has_rebuilt_buckets |= ddp.reducer._rebuild_buckets()
         if not ddp._has_rebuilt_buckets or any(getattr(m, "sparse", 0) for m in ddp.modules()):
             return None
-        numbers = {id(parameter): number for number, parameter in enumerate(self._tracked)}
-        buckets = ddp.reducer._get_zeros_like_grad_buckets()
-        return [numbers[id(parameter)] for bucket in buckets for parameter in bucket.parameters()]
+        if self._order is None:  # Asking costs as much memory as the gradients.
+            numbers = {id(parameter): number for number, parameter in enumerate(self._tracked)}
+            buckets = ddp.reducer._get_zeros_like_grad_buckets()
+            self._order = [numbers[id(p)] for bucket in buckets for p in bucket.parameters()]
+        return self._order
 
     def adopt_bucket_order(self, order: list[int] | None) -> None:
         """Have DDP see gradients arrive in `order` once, as it did in the run that was saved."""

@@ -108,6 +108,7 @@ JOBS = {
     ),
     "half a window": Job(shuffled, {"gradient_accumulation_steps": 3, "mixed_precision": "fp16"}),
     "workers": Job(lambda: shuffled(num_workers=1)),
+    "stream in workers": Job(lambda: DataLoader(NoisyStream(), 4, num_workers=2)),
     "persistent workers": Job(
         lambda: DataLoader(without_generator(), 2, True, num_workers=2, persistent_workers=True)
     ),
@@ -133,7 +134,7 @@ def test_resuming_is_exact_at_any_place_with_any_loader(ranks, tmp_path):
 
 
 def test_resuming_is_exact_with_workers(tmp_path):
-    assert_resumes_exactly(2, ["workers", "persistent workers"], tmp_path, [(1, 2)])
+    assert_resumes_exactly(2, [name for name in JOBS if "workers" in name], tmp_path, [(1, 2)])
 
 
 def test_resuming_is_exact_on_three_ranks_where_the_order_of_a_sum_matters(tmp_path):

@@ -118,6 +118,18 @@ def test_a_distributed_sampler_is_not_sharded_twice_and_follows_the_epoch():
     on_ranks(2, run)
 
 
+def test_a_dataset_is_told_each_epoch_once_as_it_begins():
+    class Staged(Rows):
+        def set_epoch(self, epoch):
+            told.append(epoch)
+
+    told, loader = [], Accelerator().prepare(DataLoader(Staged(2)))
+    ids(loader)
+    next(iter(loader))
+    ids(loader)
+    assert told == [0, 1, 2]
+
+
 def test_only_rank_0_reads_a_dispatched_dataset():
     class Secret(Stream):
         def __iter__(self):

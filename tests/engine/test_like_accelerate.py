@@ -1,12 +1,11 @@
 """One script, run with each library."""
 
 import importlib
-from functools import partial
 
 import pytest
 import torch
 
-from tests.engine.support import Net, loader_of, mse, on_ranks, sgd, weights
+from tests.engine.support import Net, loader_of, mse, on_ranks, plain_training, sgd, weights
 
 
 def script(package, split, steps):
@@ -63,7 +62,52 @@ def test_the_batch_size_shrinks_by_the_same_steps():
                 raise RuntimeError("CUDA out of memory.")
 
         utils = importlib.import_module(f"{package}.utils")
-        partial(utils.find_executable_batch_size, starting_batch_size=20)(job)()
+        utils.find_executable_batch_size(job, starting_batch_size=20)()
         return sizes
 
     assert tried("nbaccel") == tried("accelerate") == [20, 18, 16, 14]
+
+
+def differences(package):
+    """Each is true where the library gives what one process would."""
+    accelerator = importlib.import_module(package).Accelerator(
+        cpu=True, gradient_accumulation_steps=2
+    )
+
+    def is_exact(count, top=False, clip=None, through=lambda model, x, y: mse(model(x), y)):
+        model = Net()
+        model, optimizer, loader = accelerator.prepare(model, sgd(model), loader_of(count, 3))
+        for x, y in loader:
+            with accelerator.accumulate(model):
+                if top:
+                    optimizer.zero_grad()
+                accelerator.backward(through(model, x, y))
+                if clip:
+                    accelerator.clip_grad_norm_(model.parameters(), clip)
+                optimizer.step()
+                if not top:
+                    optimizer.zero_grad()
+        before_step = clip and (lambda m: torch.nn.utils.clip_grad_norm_(m.parameters(), clip))
+        return torch.allclose(weights(model), plain_training(count, 12, 1, before_step), atol=1e-5)
+
+    optimizer = accelerator.prepare(sgd(Net()))
+    scheduler = accelerator.prepare(torch.optim.lr_scheduler.StepLR(optimizer, 1))
+    scheduler.step()
+    with accelerator.split_between_processes([0]) as part:
+        items = accelerator.reduce(torch.tensor(len(part))).item()
+    assert is_exact(24)
+    return {
+        "zero_grad at the top": is_exact(24, top=True),
+        "short last window": is_exact(18),
+        "clipping at every batch": is_exact(24, clip=0.05),
+        "custom method": is_exact(24, through=lambda model, x, y: model.module.loss(x, y)),
+        "scheduler outside a loop": scheduler.state_dict()["last_epoch"] == 1,
+        "fewer items than ranks": items == 1,
+        "keys": "head.bias" in accelerator.prepare(Net()).state_dict(),
+    }
+
+
+def test_the_documented_differences_are_real():
+    theirs, ours = on_ranks(2, lambda: (differences("accelerate"), differences("nbaccel")))[0]
+    assert [name for name, is_exact in theirs.items() if is_exact] == []
+    assert [name for name, is_exact in ours.items() if not is_exact] == []

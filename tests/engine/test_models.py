@@ -237,7 +237,7 @@ def test_compressing_hooks_round_the_gradients_and_other_options_do_not():
     assert all(error < 1e-5 for error in errors[len(lossy) :]), errors
 
 
-def test_a_model_that_the_user_wrapped_or_compiled_is_not_wrapped_again():
+def test_a_model_that_the_user_wrapped_compiled_or_traced_trains_too():
     def wrapped():
         Accelerator().wait_for_everyone()
         return DistributedDataParallel(Net())
@@ -248,10 +248,10 @@ def test_a_model_that_the_user_wrapped_or_compiled_is_not_wrapped_again():
         model = accelerator.prepare(compiled)
         assert accelerator.unwrap_model(model) is compiled
         assert accelerator.unwrap_model(model, keep_torch_compile=False) is plain
-        builds = wrapped, lambda: compiled
+        builds = wrapped, lambda: compiled, lambda: torch.fx.symbolic_trace(Net())
         return [train(through_forward, 2, build) for build in builds]
 
-    assert_all_close(on_ranks(2, run), [plain_training(48, 12)] * 2)
+    assert_all_close(on_ranks(2, run), [plain_training(48, 12)] * 3)
 
 
 def test_a_model_for_evaluation_needs_no_other_rank():

@@ -12,7 +12,7 @@ from tests.engine.support import on_ranks
 CONFIG = {"lr": 0.1, "model": {"width": 8}}
 
 
-def track(name, folder, **init_kwargs):
+def track(name, folder, /, **init_kwargs):
     accelerator = Accelerator(log_with=name, project_dir=folder)
     accelerator.init_trackers("job", CONFIG, {name: init_kwargs})
     for step in range(3):
