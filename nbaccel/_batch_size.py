@@ -112,6 +112,7 @@ class _Together:
             self._over.set()
             watcher.join()
         if not self._is_lost():
+            self._communicator.barrier(_CALL)  # The store may end with the first rank to leave.
             return result
         groups.replace(self._store)
         return _TOO_LARGE

@@ -2,11 +2,15 @@
 
 import logging
 import os
+import sys
 from typing import Any
 
 from nbaccel._runtime import topology
 
 __all__ = ["MultiProcessAdapter", "get_logger"]
+
+# Python 3.10 counts the frame of `LoggerAdapter.log` too.
+_OWN_FRAMES = 1 if sys.version_info >= (3, 11) else 2
 
 
 class MultiProcessAdapter(logging.LoggerAdapter):  # type: ignore[type-arg]
@@ -22,7 +26,7 @@ class MultiProcessAdapter(logging.LoggerAdapter):  # type: ignore[type-arg]
     def log(self, level: int, msg: object, *args: object, **kwargs: Any) -> None:
         in_order = kwargs.pop("in_order", False)
         main_only = kwargs.pop("main_process_only", not in_order)
-        kwargs["stacklevel"] = kwargs.get("stacklevel", 1) + 1
+        kwargs["stacklevel"] = kwargs.get("stacklevel", 1) + _OWN_FRAMES
         me = topology.current()
         if main_only or not in_order:
             if me.rank == 0 or not main_only:
@@ -40,7 +44,7 @@ class MultiProcessAdapter(logging.LoggerAdapter):  # type: ignore[type-arg]
         """`warning`, unless this logger has given the same one before."""
         if (key := repr((msg, args))) not in self._warned:
             self._warned.add(key)
-            self.warning(msg, *args, **{"stacklevel": 2, **kwargs})
+            self.log(logging.WARNING, msg, *args, **{"stacklevel": 2, **kwargs})
 
 
 def get_logger(name: str, log_level: str | None = None) -> MultiProcessAdapter:

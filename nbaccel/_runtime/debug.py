@@ -8,4 +8,4 @@ import torch.distributed as dist
 def enable() -> None:
     """Make groups created from now on compare each call's name, shapes and dtypes first."""
     os.environ["TORCH_DISTRIBUTED_DEBUG"] = "DETAIL"
-    dist.set_debug_level_from_env()  # type: ignore[attr-defined]
+    dist.set_debug_level_from_env()

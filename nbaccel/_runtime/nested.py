@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -115,7 +115,7 @@ def send_to_device(
 
     def move(value: Any) -> Any:
         if isinstance(value, Tensor | PackedSequence):
-            return value.to(device=torch.device(device), non_blocking=non_blocking)
+            return cast(Tensor, value).to(torch.device(device), non_blocking=non_blocking)
         if isinstance(value, Mapping):
             entries = {
                 key: item if key in skipped else apply(move, item, is_whole)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import GradBucket  # type: ignore[attr-defined]
+from torch.distributed import GradBucket
 from torch.nn.parallel import DistributedDataParallel
 
 from nbaccel._engine.options import DDPCommunicationHookType, DistributedDataParallelKwargs

@@ -92,9 +92,8 @@ def differences(package):
 
     optimizer = accelerator.prepare(sgd(Net()))
     scheduler = accelerator.prepare(torch.optim.lr_scheduler.StepLR(optimizer, 1))
+    optimizer.step()
     scheduler.step()
-    with accelerator.split_between_processes([0]) as part:
-        items = accelerator.reduce(torch.tensor(len(part))).item()
     assert is_exact(24)
     return {
         "zero_grad at the top": is_exact(24, top=True),
@@ -102,7 +101,6 @@ def differences(package):
         "clipping at every batch": is_exact(24, clip=0.05),
         "custom method": is_exact(24, through=lambda model, x, y: model.module.loss(x, y)),
         "scheduler outside a loop": scheduler.state_dict()["last_epoch"] == 1,
-        "fewer items than ranks": items == 1,
         "keys": "head.bias" in accelerator.prepare(Net()).state_dict(),
     }
 

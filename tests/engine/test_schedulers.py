@@ -69,6 +69,21 @@ def test_with_no_loader_it_waits_for_each_update():
     assert on_ranks(2, run) == [3, 3]
 
 
+def test_a_scheduler_that_is_not_torchs_can_be_prepared_by_name():
+    class Own:
+        steps = 0
+
+        def step(self):
+            self.steps += 1
+
+    accelerator = Accelerator(gradient_accumulation_steps=2)
+    scheduler = accelerator.prepare_scheduler(Own())
+    for _ in accelerator.prepare(loader_of(4, 1)):
+        with accelerator.accumulate():
+            scheduler.step()
+    assert scheduler.steps == 2
+
+
 def test_a_plateau_is_judged_by_the_ranks_mean_once_for_each_call():
     metrics = [(5, 5), (4, 7), (3, 1), (4, 1), (0, 6), (1, 1)]
 
