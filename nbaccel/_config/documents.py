@@ -9,7 +9,6 @@ import yaml
 
 from nbaccel._config.values import Invalid, is_blank, shown
 
-MAX_BYTES = 64 * 1024
 MAX_DEPTH = 10
 MAX_VALUES = 2_000
 
@@ -22,8 +21,6 @@ _LOOKALIKES = str.maketrans("\u00a0\u2018\u2019\u201c\u201d", " ''\"\"", "\u200b
 
 def parse(data: bytes) -> dict[Any, Any]:
     """The file's mapping. YAML's scalars stay text, so that `no` and `010` are not converted."""
-    if len(data) > MAX_BYTES:
-        raise Invalid(f"it is larger than {MAX_BYTES // 1024} KiB.")
     text = _decode(data)
     try:
         # YAML is nearly a superset of JSON, but forbids its tabs.

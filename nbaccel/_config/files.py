@@ -10,14 +10,13 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from nbaccel._config import dialect, documents, schema
+from nbaccel._config import dialect, schema
 from nbaccel._config.settings import Settings
 from nbaccel._config.values import Invalid
 from nbaccel.errors import ConfigError
 
 VARIABLE = "NBACCEL_CONFIG_FILE"
+MAX_BYTES = 64 * 1024
 
 PathLike = str | os.PathLike[str]
 
@@ -37,7 +36,7 @@ def load(path: PathLike | None = None) -> dict[str, Any]:
     file = location(path)
     try:
         with open(file, "rb") as stream:
-            settings = copy.deepcopy(_read(stream.read(documents.MAX_BYTES + 1)))
+            settings = copy.deepcopy(_read(stream.read(MAX_BYTES + 1)))
     except OSError as error:
         # os.path.exists is also false under a home folder that this user cannot enter.
         if not (path or os.environ.get(VARIABLE) or os.path.exists(file)):
@@ -51,6 +50,13 @@ def load(path: PathLike | None = None) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=4)
 def _read(data: bytes) -> dict[str, Any]:
+    if len(data) > MAX_BYTES:
+        raise Invalid(f"it is larger than {MAX_BYTES // 1024} KiB.")
+    if not data:
+        return {}
+    # Here, so that a rank, which has no file to read, does not wait for YAML to load.
+    from nbaccel._config import documents
+
     return dialect.translate(documents.parse(data))
 
 
@@ -70,6 +76,8 @@ def save(settings: Settings, path: PathLike | None = None) -> Path:
     if file.suffix.lower() == ".json":
         text = json.dumps(chosen, indent=2) + "\n"
     else:
+        import yaml
+
         text = "# nbaccel's settings. `nbaccel env` shows those in force.\n"
         text += yaml.safe_dump(chosen, sort_keys=False) if chosen else ""
     try:

@@ -167,7 +167,8 @@ class Board:
     def _exchange(self, store: dist.Store) -> None:
         keys = [str(number) for number in range(self.machines)]
         for key in keys:
-            store.append(key, "")  # reading a key that does not exist would wait for it
+            # Reading a key that does not exist would wait for it.
+            store.append(key, "")  # type: ignore[attr-defined]
         for beat in itertools.count():
             self._news.clear()
             main_has_left = self.number > 0 and self._records.get(0, {}).get("left", False)

@@ -6,8 +6,6 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import psutil
-
 from nbaccel.errors import ConfigError
 
 # SLURM numbers its own steps (batch, extern, interactive) from here up.
@@ -127,6 +125,8 @@ def _is_interactive() -> bool:
     if ipython and getattr(ipython.get_ipython(), "kernel", None):
         return True
     if server := _variable("JPY_PARENT_PID"):
+        import psutil
+
         return server in {str(parent.pid) for parent in psutil.Process().parents()}
     return "SLURM_PTY_PORT" in os.environ and _has_terminal()
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from nbaccel._config import documents, files, resolve, schema
+from nbaccel._config import files, resolve, schema
 from nbaccel._config.settings import Settings
 from nbaccel.errors import ConfigError
 
@@ -107,7 +107,7 @@ ALIASES = "a0: &a0 [x, x]\n" + "".join(
 @pytest.mark.parametrize(
     ("text", "limit"),
     [
-        ("#" * (documents.MAX_BYTES + 1), "larger than 64 KiB"),
+        ("#" * (files.MAX_BYTES + 1), "larger than 64 KiB"),
         ("[" * 30_000, "more than 10 levels"),
         ("commands: " + "[" * 30_000, "more than 10 levels"),
         ('{"commands": ' + "[" * 11 + "]" * 11 + "}", "more than 10 levels"),
