@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbaccel._bigmodel.installing import home_of
+from nbaccel._bigmodel.installing import home_of, is_composite
 from nbaccel._bigmodel.quantizing import QuantizedLinear
 from nbaccel.errors import ConfigError
 
@@ -39,7 +39,8 @@ def keeps_its_placement(model: nn.Module, world_size: int) -> bool:
                 "weights (LoRA trains on top of them), give the model enough memory to be "
                 "resident, or train it with FSDP. For inference, `prepare` is not needed."
             )
-    return True
+    # A model that was simply loaded into host memory is like any other, and goes to the device.
+    return places != ["cpu"] or any(home_of(p) or is_composite(p) for p in model.parameters())
 
 
 def _hide_quantized_weights(model: nn.Module) -> None:

@@ -41,7 +41,8 @@ class LiveTensors(TorchDispatchMode):
             return NotImplemented  # Its operations on the local shards come here next.
         result = func(*args, **(kwargs or {}))
         for tensor in tree_leaves(result):
-            if type(tensor) is torch.Tensor and tensor.is_cpu:
-                self.storages[id(tensor.untyped_storage())] = tensor.untyped_storage()
-        self.peak = max(self.peak, sum(storage.nbytes() for storage in self.storages.values()))
+            is_plain = type(tensor) is torch.Tensor and tensor.is_cpu
+            if is_plain and id(storage := tensor.untyped_storage()) not in self.storages:
+                self.storages[id(storage)] = storage
+                self.peak = max(self.peak, sum(each.nbytes() for each in self.storages.values()))
         return result

@@ -50,6 +50,7 @@ def test_a_tie_across_devices_is_refused(resident, other):
 
 def test_preparing_in_a_way_that_cannot_work_is_refused(resident, file, other):
     assert not keeps_its_placement(resident, world_size=2)
+    assert not keeps_its_placement(dispatch_model(resident, {"": "cpu"}), world_size=2)
     with pytest.raises(ConfigError, match="replicated in 2 processes"):
         keeps_its_placement(torch.nn.Sequential(spread(other)), world_size=2)
     for dtype in (torch.float32, torch.float64):

@@ -43,12 +43,11 @@ def test_outputs_are_close_and_the_same_under_any_map(tmp_path, build, quantizat
     assert torch.equal(offloaded, kept)
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU pads int4 weights")
 @each_width
 def test_maps_and_estimates_count_the_bytes_that_are_stored(tmp_path, quantization):
     file = save(seeded(llama), tmp_path / "w.safetensors")
     size = estimate_memory(empty(llama))["inference", quantization, "single"].weights
-    if torch.cuda.is_available():
-        pytest.skip("a GPU pads int4 weights")
     options = {"dtype": "bfloat16", "quantization": quantization}
     model = load_checkpoint_and_dispatch(empty(llama), file, "auto", {"cpu": size}, **options)
     assert model.hf_device_map == {"": "cpu"}

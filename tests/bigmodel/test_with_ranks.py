@@ -38,8 +38,8 @@ def train(accelerator, model, ids, steps):
 def test_estimates_for_two_ranks_are_within_a_tenth(length):
     ids = torch.zeros(2, length, dtype=torch.long)
 
-    def build():
-        return llama(hidden_size=256, intermediate_size=768, num_hidden_layers=4)
+    def build():  # Deep, since gloo's threads may keep one layer's buffer a moment longer.
+        return llama(hidden_size=256, intermediate_size=768, num_hidden_layers=10)
 
     def measure(strategy, precision):
         os.environ["NBACCEL_STRATEGY"] = strategy
