@@ -11,6 +11,7 @@ from nbaccel._runtime.sources import Frame
 
 PATIENCE = 1.4
 """For how many seconds every rank must have stood still."""
+_JOINING = 120.0
 _IDLE_SHARE = 0.1
 """Of one core. gloo's own threads wake a hundred times a second with nothing to do."""
 _STEP_FUNCTIONS = frozenset({"backward", "_pre_forward"})
@@ -47,8 +48,8 @@ def _stands_still(earlier: Snapshot, later: Snapshot) -> bool:
     )
 
 
-def is_deadlock(running: Mapping[int, Sequence[Snapshot]], world_size: int) -> bool:
-    """Whether none of the ranks that still run can proceed. The others have finished."""
+def is_deadlock(running: Mapping[int, Sequence[Snapshot]], world_size: int, seconds: float) -> bool:
+    """Whether none of the ranks that still run can proceed, after waiting for `seconds`."""
     waits = {rank: waited(snapshots) for rank, snapshots in running.items()}
     if not waits or not all(waits.values()):
         return False
@@ -59,7 +60,7 @@ def is_deadlock(running: Mapping[int, Sequence[Snapshot]], world_size: int) -> b
         return False
     latest = {rank: run[-1] for rank, run in waits.items()}
     if len(latest) == world_size and all(_is_joining(each.stack) for each in latest.values()):
-        return False  # they agree, and something else is slow, such as a name lookup
+        return seconds > _JOINING  # they agree, so something else may be slow: a name lookup, say
     return not any(
         all(
             member in latest and operation in latest[member].on_device

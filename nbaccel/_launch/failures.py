@@ -14,7 +14,7 @@ from nbaccel._launch.protocol import Failed
 from nbaccel._runtime import sources
 from nbaccel._runtime.sources import Frame
 
-_FROM_BACK_END = re.compile(r"gloo|nccl|xccl", re.IGNORECASE)
+_FROM_BACK_END = re.compile(r"gloo|nccl|xccl|pair closure", re.IGNORECASE)
 _PEER_WENT_AWAY = re.compile(
     r"closed by peer|reset by peer|Connection refused|Broken pipe|Read error|pair closure"
     r"|Socket (unexpectedly )?closed|Timed out waiting 1ms|remote process exited|was aborted",

@@ -92,6 +92,8 @@ def rebuild(plan: Iterable[Group], device: torch.device, namespace: dict[str, An
     release()
     if dist.is_initialized():
         dist.destroy_process_group()
+    # Groups are named by this count, which an `init_process_group` that failed has moved on.
+    dist.distributed_c10d._world.group_count = 0
     successors: dict[int, Any] = {}
     for each in plan:
         backend = None if each.backend == "undefined" else each.backend

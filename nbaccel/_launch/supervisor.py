@@ -189,10 +189,14 @@ class Supervisor:
         if self.group.meeting.machines > 1 or any(h.silent_for() > _PROBE_EVERY for h in busy):
             return False
         running = {handle.rank: list(handle.snapshots) for handle in busy}
-        return diagnosis.is_deadlock(running, len(self.group.handles))
+        return diagnosis.is_deadlock(running, len(self.group.handles), self._longest_wait())
 
     def _with_bystanders(self, places: Mapping[int, Place]) -> dict[int, Place]:
         return {**dict.fromkeys(self.group.ranks, Gone("is not running this cell")), **places}
+
+    def _longest_wait(self) -> float:
+        now = time.monotonic()
+        return now - min((since for _, since in self._waiting_since.values()), default=now)
 
     def _mention_slow_ranks(self) -> None:
         now, before, self._waiting_since = time.monotonic(), self._waiting_since, {}
@@ -203,7 +207,7 @@ class Supervisor:
                     last.progress,
                     since if progress == last.progress else now,
                 )
-        seconds = now - min((since for _, since in self._waiting_since.values()), default=now)
+        seconds = self._longest_wait()
         working = {h.rank: _place(h) for h in self._busy if h.rank not in self._waiting_since}
         if not working:
             everyone = range(self.group.meeting.world_size)

@@ -155,9 +155,9 @@ def test_the_same_call_from_different_lines_is_no_fault(kernel, on_ranks):
         elif rank() == 1:
             time.sleep(2.5)
             dist.barrier(pair)
-        print("done")
+        print("done", rank())
     """
-    assert kernel.run(on_ranks(body, 3)).stream() == "done\n"
+    assert kernel.run(on_ranks(body, 3)).stream().count("done") == 3
 
 
 @pytest.mark.parametrize("then", ["pass", "accelerator.wait_for_everyone()"])

@@ -119,3 +119,13 @@ def test_a_rank_that_died_between_cells_is_explained(kernel):
     pid = kernel.on_ranks("os.getpid()")[1]
     kernel.run(f"os.kill({pid}, 9)\nwhile os.path.exists('/proc/{pid}'): time.sleep(0.01)")
     assert kernel.fail(as_cell("pass")).error["evalue"].startswith("rank 1 was killed by SIGKILL")
+
+
+@pytest.mark.gpu(2)
+def test_training_goes_on_after_a_skipped_nccl_collective(kernel):
+    kernel.run(as_cell(f"{PREPARED}\n{EPOCH}"))
+    skipped = "rank() or accelerator.backward(model(next(iter(data))[0].cuda()).sum())"
+    error = kernel.fail(as_cell(f"{skipped}\ntorch.cuda.synchronize()")).error
+    assert error["ename"] == "DeadlockError"
+    kernel.run(as_cell(EPOCH))
+    assert_trained_for(kernel, 2)

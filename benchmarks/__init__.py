@@ -1,0 +1,1 @@
+"""`make bench`: nbaccel beside its peers, interleaved in one run."""
