@@ -46,7 +46,7 @@ def estimated(case):
             for case in ("gpt2", "llama")
             for precision in ("fp32", "mixed", "bf16")
         ),
-        ("resnet", "full", "fp32"),
+        pytest.param("resnet", "full", "fp32", marks=pytest.mark.integration),
         ("gpt2", "lora", "fp32"),
         ("llama", "lora", "bf16"),
     ],
