@@ -26,6 +26,8 @@ class Loop:
     steps: list[Step] = field(default_factory=list)
     """The batches given so far."""
     running: bool = True
+    time: int = 0
+    """The value of `Loops.time` at its latest batch."""
 
     @property
     def remaining(self) -> int | None:
@@ -39,16 +41,23 @@ class Loops:
         self.completed: Loop | None = None
         """The last loop that ran to its end, until another takes a step."""
         self.backward_passes = 0
+        self.time = 0
+        """How many batches all loops have given."""
 
     @property
     def current(self) -> Loop | None:
         """Of the loops still running, the one that gave a batch last."""
         return self._running[-1] if self._running else None
 
+    def since(self, time: int) -> list[Loop]:
+        """The running loops that gave a batch after `time`, as two under `zip` do; or `current`."""
+        return [loop for loop in self._running if loop.time > time] or self._running[-1:]
+
     def advance(self, loop: Loop, step: Step) -> None:
         # An endless loop then grows by one pointer a step.
         loop.steps.append(loop.steps[-1] if loop.steps[-1:] == [step] else step)
         loop.running, self.completed = True, None
+        loop.time = self.time = self.time + 1
         if self.current is not loop:
             self._running = [*(other for other in self._running if other is not loop), loop]
 

@@ -43,7 +43,7 @@ class Accumulation:
         """Whether the present batch ends its window."""
         self._window = _Window()
         self._depth = 0
-        self._batch: tuple[loops.Loop | None, int] = (None, 0)
+        self._time = loops.here().time
         self._entered: set[int] = set()
         recovery.on_failure(self.after_failure)
 
@@ -67,6 +67,7 @@ class Accumulation:
         passes = loops.here().backward_passes
         if self._is_new_batch(models):
             self._advance()
+            self._time = loops.here().time
         self._depth += 1
         try:
             with ExitStack() as stack:
@@ -86,23 +87,22 @@ class Accumulation:
 
     def _is_new_batch(self, models: Sequence[nn.Module]) -> bool:
         """False for a second block of one batch that trains other models, as in a GAN."""
-        loop = loops.here().current
-        batch, entering = (loop, len(loop.steps) if loop else 0), set(map(id, models))
-        is_same = loop is not None and batch == self._batch and self._entered and entering
+        here, entering = loops.here(), set(map(id, models))
+        is_same = self.in_dataloader and here.time == self._time and self._entered and entering
         if self._depth or (is_same and self._entered.isdisjoint(entering)):
             self._entered |= entering
             return False
-        self._batch, self._entered = batch, entering
+        self._entered = entering
         return True
 
     def _advance(self) -> None:
-        loop = loops.here().current if self.sync_with_dataloader else None
+        feeding = loops.here().since(self._time) if self.sync_with_dataloader else []
         if self.sync_gradients:
             self.updates.release()
-            remaining = loop.remaining if loop and loop.remaining else self.num_steps
-            self._window = _Window(expected=max(min(self.num_steps, remaining), 1))
+            ends = [loop.remaining for loop in feeding if loop.remaining]
+            self._window = _Window(expected=max(min([self.num_steps, *ends]), 1))
         self._window.batches += 1
-        is_last = loop is not None and loop.steps[-1].last
+        is_last = any(loop.steps[-1].last for loop in feeding)
         self.sync_gradients = is_last or self._window.batches >= self.num_steps
 
     def backward(self, loss: Tensor, weight: float | Tensor | None, **kwargs: Any) -> None:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from nbaccel._config.settings import Settings
 from nbaccel._data import feeding
-from nbaccel._engine import models
+from nbaccel._engine import fp8, models
 from nbaccel._engine.options import DistributedType, InitProcessGroupKwargs
 from nbaccel._engine.precision import Precision
 from nbaccel._runtime import debug, devices, handoff, topology
@@ -75,6 +75,8 @@ class Strategy:
         self.communicator = context.communicator
         self.device = context.communicator.device
         self.precision = Precision(context.settings.mixed_precision, self.device, context.handlers)
+        if context.settings.mixed_precision == "fp8":
+            fp8.require(self.device, context.handlers)
 
     def prepare(self, parts: Parts) -> Parts:
         """Replace each of `parts` by what trains in its place. The engine wraps the optimizers
@@ -91,8 +93,6 @@ class Strategy:
     def transform(self, model: nn.Module) -> nn.Module:
         """`model` converted to fp8 and compiled, where the settings ask for that."""
         if self.settings.mixed_precision == "fp8":
-            from nbaccel._engine import fp8
-
             model = fp8.convert(model, self.device, self.context.handlers) or model
         if self.settings.dynamo_config or self.context.dynamo_plugin is not None:
             from nbaccel._engine import compile

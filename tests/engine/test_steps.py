@@ -171,6 +171,9 @@ def test_windows_survive_inner_loops_and_early_exits():
     usual = [False, False, True, False, False, True, False, True]
     assert syncs(accelerator, train, lambda step: list(check)) == usual
     assert syncs(accelerator, train, lambda step: next(iter(check))) == usual
+    assert (
+        syncs(accelerator, zip(train, accelerator.prepare(loader_of(9, 1)), strict=False)) == usual
+    )
     # The window that `break` leaves open is filled by the next pass.
     assert syncs(accelerator, train, lambda step: "break" if step == 7 else None) == usual[:7]
     assert not accelerator.gradient_state.in_dataloader
