@@ -1,8 +1,10 @@
 """Compiles a model in place, so that its class, its keys and its pickle stay the user's own."""
 
 import enum
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -111,7 +113,16 @@ def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return module._call_impl(*args, **kwargs)
 
 
+@functools.cache
+def _call_for(kind: type) -> Any:
+    """torch keeps only a few compilations for one piece of code, so each class gets its own."""
+    code = _call.__code__.replace(co_name=f"call_{kind.__name__}")
+    return FunctionType(code, globals())
+
+
 def _compile_in_place(module: nn.Module, arguments: Mapping[str, Any]) -> None:
     # `Module.compile` fills the same slot, but silently compiles nothing when the module is one
     # of torch's own, such as `nn.Sequential`: tracing has to start in a frame outside torch.
-    module._compiled_call_impl = torch.compile(_call, **arguments).__get__(module)
+    kind: type = type(module)
+    compiled = torch.compile(_call_for(kind), **arguments)
+    module._compiled_call_impl = compiled.__get__(module)

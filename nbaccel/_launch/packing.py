@@ -158,7 +158,9 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         wants_gradient = tensor.requires_grad and tensor.is_leaf
         if not data.numel():
             return unpacking.empty, (tuple(data.shape), data.dtype, wants_gradient)
-        return unpacking.window, (self._view(data), wants_gradient), vars(tensor) or None
+        made = unpacking.window, (self._view(data), wants_gradient)
+        # `Tensor.__setstate__` is for an old format, and takes no dict.
+        return *made, vars(tensor) or None, None, None, unpacking.set_attributes
 
     def _view(self, view: Any) -> int:
         self._views.append(view)

@@ -174,6 +174,10 @@ def window(index: int, requires_grad: bool = False) -> Any:
     return view.requires_grad_() if requires_grad else view
 
 
+def set_attributes(value: Any, attributes: dict[str, Any]) -> None:
+    vars(value).update(attributes)
+
+
 def empty(shape: tuple[int, ...], dtype: torch.dtype, requires_grad: bool) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype, device="cpu", requires_grad=requires_grad)
 

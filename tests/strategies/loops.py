@@ -25,10 +25,13 @@ class Training:
         )
         self.norms = []
 
+    def loss(self, words, labels):
+        return cross_entropy(self.model(words), labels)
+
     def batch(self, words, labels, max_norm=MAX_NORM):
         accelerator = self.accelerator
         with accelerator.accumulate(self.model):
-            loss = cross_entropy(self.model(words), labels)
+            loss = self.loss(words, labels)
             accelerator.backward(loss)
             if accelerator.sync_gradients and max_norm:
                 self.norms.append(accelerator.clip_grad_norm_(self.model.parameters(), max_norm))

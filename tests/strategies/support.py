@@ -87,6 +87,15 @@ def plain_training(epochs=EPOCHS, make=adam, schedule=decay, max_norm=MAX_NORM, 
     return model, optimizer, norms
 
 
+def error(model, trained):
+    """How far `model` is from `trained`, as a share of how far that one has come."""
+    start, mine, theirs = (
+        nn.utils.parameters_to_vector(each.parameters()).detach()
+        for each in (build(), model, trained)
+    )
+    return float(mine.dist(theirs) / start.dist(theirs))
+
+
 def assert_same_weights(state, model, tolerance=1e-5):
     assert list(state) == list(model.state_dict())
     assert all(type(value) is torch.Tensor and value.is_cpu for value in state.values())
@@ -102,5 +111,6 @@ def assert_ordinary(model, like):
         assert not mine._forward_hooks and not mine._forward_pre_hooks
         assert not mine._load_state_dict_post_hooks and not mine._state_dict_pre_hooks
     for mine, theirs in zip(model.parameters(), like.parameters(), strict=True):
-        assert type(mine) is nn.Parameter and mine.is_cpu and not vars(mine)
+        assert type(mine) is nn.Parameter and mine.is_cpu
+        assert all(name.startswith("_dynamo") for name in vars(mine))  # torch's own marks
         assert (mine.requires_grad, mine.dtype) == (theirs.requires_grad, theirs.dtype)

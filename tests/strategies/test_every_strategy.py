@@ -152,9 +152,4 @@ def test_bf16_rounds_but_learns_the_same_and_comes_back_in_fp32(run, plain):
     result = run[0][0]["bf16"]
     assert result["dtype"] is torch.float32
     assert_ordinary(result["model"], plain[0])
-
-    def distance(model):
-        pairs = zip(model.parameters(), plain[0].parameters(), strict=True)
-        return float(sum((mine - theirs).detach().square().sum() for mine, theirs in pairs)) ** 0.5
-
-    assert 1e-4 < distance(result["model"]) / distance(support.build()) < 0.05
+    assert 1e-4 < support.error(result["model"], plain[0]) < 0.05

@@ -6,12 +6,17 @@ from unittest import mock
 
 import torch
 
+from tests.support import kernel as kernels
+from tests.support.kernel import wait_until
+
 ROOT = Path(__file__).parents[2]
 PYTHON = ROOT / ".venv-xla" / "bin" / "python"
 ENVIRONMENT = {
     "PJRT_DEVICE": "CPU",
     "TPU_SKIP_MDS_QUERY": "1",
     "CPU_NUM_DEVICES": "2",
+    # Compiling takes most of the time.
+    "XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false",
     "NBACCEL_STRATEGY": "xla",
     "PYTHONPATH": str(ROOT),
 }
@@ -22,30 +27,47 @@ def python():
     return str(PYTHON)
 
 
-def start_kernel(folder):
-    from tests.support import kernel
-
-    with mock.patch.object(kernel, "KERNEL_PYTHON", python()):
-        return kernel.Kernel(folder, **ENVIRONMENT)
+def start_kernel(folder, **changes):
+    with mock.patch.object(kernels, "KERNEL_PYTHON", python()):
+        return kernels.Kernel(folder, **ENVIRONMENT | changes)
 
 
-_turn = threading.Lock()
+_installing = threading.Lock()
 
 
 def take_turns_compiling():
-    """The CPU plugin pairs collectives only within one compiled program, so the second replica
-    must find the first one's in the cache. Every replica calls this before its first step.
+    """Every replica calls this first. Unlike a TPU, the CPU plugin pairs collectives only within
+    one compiled program, so the second replica must find the first one's in the cache. It also
+    waits for a running collective with Python's lock held, so both must have started it.
     """
     import _XLAC
+    from torch_xla import runtime
+    from torch_xla.debug import metrics
 
-    with _turn:
-        if (mark := _XLAC._xla_step_marker).__name__ != "in_turn":
+    mark, all_reduce = _XLAC._xla_step_marker, _XLAC._xla_all_reduce_inplace
+    both, reducing = threading.Barrier(runtime.world_size()), set()
 
-            def in_turn(*args, **kwargs):
-                with _turn:
-                    mark(*args, **kwargs)
+    def noted(*args):
+        reducing.add(threading.get_ident())
+        all_reduce(*args)
 
-            _XLAC._xla_step_marker = in_turn
+    def lookups():
+        return runtime.get_num_cached_compilation_graph(), metrics.counter_value("CachedCompile")
+
+    def in_turn(*args, **kwargs):
+        if threading.get_ident() not in reducing:
+            return mark(*args, **kwargs)
+        reducing.remove(threading.get_ident())
+        both.wait(120)
+        before = lookups()
+        if both.wait(120) != 0:
+            wait_until(lambda: lookups() != before, 120)
+        mark(*args, **kwargs)
+        both.wait(120)
+
+    with _installing:
+        if _XLAC._xla_step_marker.__name__ != "in_turn":
+            _XLAC._xla_step_marker, _XLAC._xla_all_reduce_inplace = in_turn, noted
 
 
 def _call(function, *args):

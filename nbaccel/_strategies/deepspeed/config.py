@@ -156,6 +156,9 @@ def check(config: Config) -> None:
     for path, (kind, is_valid) in kinds.items():
         if not is_valid(value := config.get(path)):
             raise ConfigError(f"In DeepSpeed's config, {path} is {value!r}. It must be {kind}.")
+    for path in ("train_batch_size", "train_micro_batch_size_per_gpu"):
+        if not config.is_open(path) and not (type(size := config.get(path)) is int and size > 0):
+            raise ConfigError(f"In DeepSpeed's config, {path} is {size!r}. It must be 1 or more.")
     if config.get("fp16.enabled") and config.get("bf16.enabled"):
         raise ConfigError("DeepSpeed's config enables both fp16 and bf16. Keep one.")
     for path, advice in _UNSUPPORTED.items():

@@ -148,6 +148,9 @@ class SelfStepping:
     def __init__(self, scheduler: Any) -> None:
         self.scheduler = scheduler
 
+    def _nbaccel_plain(self) -> Any:
+        return self.scheduler
+
     def step(self, *_args: Any, **_kwargs: Any) -> None:
         pass
 

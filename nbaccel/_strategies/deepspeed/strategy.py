@@ -120,6 +120,7 @@ class DeepSpeed(Sharding):
         if find_spec("transformers") is None:
             raise ConfigError("zero3_init_flag needs transformers: pip install transformers")
         self.world()
+        self._library.init_distributed()
         early = self._without_training()
         config.size_batches(early, None, self.communicator.topology.world_size)
         config.size_buckets(early, None)
@@ -174,6 +175,8 @@ class DeepSpeed(Sharding):
         config.describe_training(chosen, optimizer, scheduler)
         groups, earlier = _groups(optimizer), None
         arguments = {"lr_scheduler": getattr(scheduler, "lr_scheduler_callable", None)}
+        if "scheduler" in chosen.values:
+            arguments["lr_scheduler"] = partial(self._scheduler, chosen)
         if isinstance(optimizer, DummyOptim):
             arguments["model_parameters"] = [options for options, _ in groups]
         else:
@@ -188,6 +191,14 @@ class DeepSpeed(Sharding):
         if isinstance(scheduler, DummyScheduler):
             parts.schedulers[0] = SelfStepping(layout.engine.lr_scheduler)
         return models.routed(route)
+
+    def _scheduler(self, chosen: config.Config, optimizer: Optimizer) -> Any:
+        # DeepSpeed would build it on its own wrapper, which torch's schedulers refuse.
+        name = str(chosen.get("scheduler.type"))
+        for home in (self._library.runtime.lr_schedules, torch.optim.lr_scheduler):
+            if isinstance(kind := getattr(home, name, None), type):
+                return kind(optimizer, **chosen.get("scheduler.params", {}))
+        raise ConfigError(f"Neither DeepSpeed nor torch has a scheduler of type {name!r}.")
 
     def _start(
         self, model: nn.Module, chosen: config.Config, parts: Parts, **arguments: Any

@@ -1,0 +1,181 @@
+"""What only DeepSpeed does, with the real library. It is slow to load, so ranks are shared."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+from nbaccel import Accelerator, ConfigError, DeepSpeedPlugin, notebook_launcher
+from nbaccel.utils import DummyOptim, DummyScheduler
+from tests.strategies import loops, support
+from tests.strategies.support import MAX_NORM, assert_same_weights, plain_training
+
+pytestmark = pytest.mark.integration
+
+STAGES = (1, 2, 3)
+
+
+def zero(stage, **values):
+    sharding = {"stage": stage, "stage3_param_persistence_threshold": 20, "sub_group_size": 500}
+    return {
+        "cpu": True,
+        "deepspeed_plugin": DeepSpeedPlugin({"zero_optimization": sharding, **values}),
+    }
+
+
+def from_the_json(stage, folder):
+    adam = {"lr": "auto", "eps": 1e-2, "torch_adam": True}
+    options = zero(
+        stage,
+        optimizer={"type": "AdamW", "params": adam},
+        scheduler={"type": "ExponentialLR", "params": {"gamma": "auto"}},
+        gradient_clipping=MAX_NORM,
+    )
+
+    def start():
+        return loops.Training(
+            make=lambda model: DummyOptim(support.groups(model), lr=0.02),
+            schedule=lambda optimizer: DummyScheduler(optimizer, gamma=0.9),
+            **options,
+        )
+
+    start().run(1, max_norm=None).accelerator.save_state(folder / str(stage))
+    training = start()
+    training.accelerator.load_state(folder / str(stage))
+    return training.run(1, max_norm=None).weights(), training.scheduler.get_last_lr()
+
+
+def scheduled_by_a_callable(stage, folder):
+    def schedule(optimizer):
+        return DummyScheduler(optimizer, lr_scheduler_callable=support.decay)
+
+    return loops.Training(schedule=schedule, **zero(stage)).run().weights()
+
+
+def after_a_failed_window(stage, folder):
+    training = loops.Training(**zero(stage))
+    words, labels = next(iter(training.loader))
+    with pytest.raises(ZeroDivisionError), training.accelerator.accumulate(training.model):
+        training.accelerator.backward(cross_entropy(training.model(words), labels))
+        raise ZeroDivisionError
+    return training.run().weights()
+
+
+class WithLoss(support.Net):
+    def loss(self, words, labels):
+        return cross_entropy(self(words), labels)
+
+
+def through_a_method(stage, folder):
+    class Training(loops.Training):
+        def loss(self, words, labels):
+            return self.model.loss(words, labels)
+
+    return Training(support.build(kind=WithLoss), **zero(stage)).run().weights()
+
+
+def with_state_from_before(stage, folder):
+    model, optimizer, _ = plain_training(epochs=1)
+    return loops.Training(model, lambda _: optimizer, **zero(stage)).run(1).weights()
+
+
+def batch_norm_in_bf16(stage, folder):
+    accelerator = Accelerator(mixed_precision="bf16", **zero(stage))
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+    accelerator.backward(model(torch.eye(4)).pow(3).mean())
+    optimizer.step()
+    return model
+
+
+def beside_a_frozen_model(stage, folder):
+    training = loops.Training(**zero(stage))
+    reference = training.accelerator.prepare(support.build(seed=3).eval())
+    training.run(1)
+    with torch.no_grad():
+        return reference(support.dataset().tensors[0]), reference.head.weight.numel(), reference
+
+
+def refusals(stage, folder):
+    accelerator, model = Accelerator(**zero(stage)), support.build()
+    with pytest.raises(ConfigError, match="in the same call to prepare"):
+        accelerator.prepare(support.adam(model))
+    with pytest.raises(ConfigError, match="Adafactor needs each weight's shape"):
+        accelerator.prepare(model, torch.optim.Adafactor(model.parameters()))
+    model, _ = accelerator.prepare(model, support.adam(model))
+    with pytest.raises(ConfigError, match="clips all gradients together"):
+        accelerator.clip_grad_norm_(model.head.parameters(), 1.0)
+    with pytest.raises(ConfigError, match="one optimizer"):
+        accelerator.prepare(other := support.build(), support.adam(other))
+    with pytest.raises(ConfigError, match="no fp16 on the CPU"):
+        Accelerator(mixed_precision="fp16", **zero(stage))
+    return accelerator.state.deepspeed_plugin.deepspeed_config
+
+
+CASES = (
+    *(from_the_json, scheduled_by_a_callable, after_a_failed_window, through_a_method),
+    *(with_state_from_before, batch_norm_in_bf16, beside_a_frozen_model, refusals),
+)
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("deepspeed")
+
+    def run():
+        return {(case.__name__, stage): case(stage, folder) for stage in STAGES for case in CASES}
+
+    return notebook_launcher(run, num_processes=2)
+
+
+@pytest.fixture(params=STAGES)
+def stage(request):
+    return request.param
+
+
+def test_the_jsons_optimizer_scheduler_and_clipping_train_and_resume(results, stage):
+    model, optimizer, _ = plain_training()
+    weights, rates = results["from_the_json", stage]
+    assert_same_weights(weights, model)
+    assert rates == pytest.approx([group["lr"] for group in optimizer.param_groups])
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "scheduled_by_a_callable",
+        "after_a_failed_window",
+        "through_a_method",
+        "with_state_from_before",
+    ],
+)
+def test_training_matches_one_process(results, stage, case):
+    assert_same_weights(results[case, stage], plain_training()[0])
+
+
+def test_batch_norm_trains_in_bf16_and_comes_back_in_fp32(results, stage):
+    norm = results["batch_norm_in_bf16", stage][1]
+    assert norm.running_mean.dtype is norm.weight.dtype is torch.float32
+    assert norm.running_mean.any() and (norm.weight != 1).any()
+
+
+def test_a_model_without_an_optimizer_runs_and_stage_three_shards_it(results, stage):
+    predictions, held, returned = results["beside_a_frozen_model", stage]
+    expected = support.build(seed=3)
+    torch.testing.assert_close(predictions, expected(support.dataset().tensors[0]))
+    assert_same_weights(returned.state_dict(), expected, tolerance=0)
+    assert (held == 0) == (stage == 3)
+
+
+def test_the_plugin_shows_the_config_in_force(results, stage):
+    shown = results["refusals", stage]
+    assert (shown["zero_optimization"]["stage"], shown["train_batch_size"]) == (stage, 2)
+
+
+@pytest.mark.gpu(2)
+@pytest.mark.parametrize("precision", ["no", "fp16"])
+def test_gpus_match_one_process(stage, precision):
+    options = zero(stage, fp16={"enabled": "auto", "initial_scale_power": 8})
+    options.update(cpu=False, mixed_precision=precision)
+    weights = notebook_launcher(lambda: loops.Training(**options).run().weights(), (), 2)
+    assert_same_weights(weights, plain_training()[0], 1e-4 if precision == "no" else 1e-2)

@@ -1,0 +1,116 @@
+"""The sharding strategies from cells, the widget, the command line and config files."""
+
+import json
+
+import pytest
+import torch
+
+from tests.cli.support import own_settings, shell  # noqa: F401
+from tests.strategies import support, xla
+from tests.support import notebooks
+
+pytestmark = pytest.mark.integration
+
+SCRIPT = """
+    import torch
+    from tests.strategies import loops
+
+    training = loops.Training(gradient_accumulation_steps=None).run()
+    accelerator, block = training.accelerator, training.model.blocks[0]
+    held = getattr(block.up.weight, "to_local", lambda: block.up.weight)().numel()
+    accelerator.save((accelerator.distributed_type.value, held, training.weights()), "result.pt")
+"""
+FSDP1 = """
+    distributed_type: FSDP
+    num_processes: 2
+    gradient_accumulation_steps: 2
+    fsdp_config:
+      fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP
+      fsdp_backward_prefetch: BACKWARD_PRE
+      fsdp_sharding_strategy: FULL_SHARD
+      fsdp_state_dict_type: SHARDED_STATE_DICT
+      fsdp_transformer_layer_cls_to_wrap: Block
+      fsdp_use_orig_params: true
+"""
+ZERO = "distributed_type: DEEPSPEED\nnum_processes: 2\ndeepspeed_config: "
+JSON = {
+    "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0},
+    "gradient_accumulation_steps": 2,
+    "train_batch_size": "auto",
+    "train_micro_batch_size_per_gpu": "auto",
+}
+FLAGS = "--num_processes 2 --gradient_accumulation_steps 2"
+
+
+@pytest.mark.parametrize(
+    ("flags", "config", "kind", "held"),
+    [
+        (f"{FLAGS} --use_fsdp", None, "FSDP", 256),
+        ("", FSDP1, "FSDP", 256),
+        (f"{FLAGS} --use_deepspeed --zero_stage 2", None, "DEEPSPEED", 512),
+        ("", ZERO + "{zero_stage: 1, gradient_accumulation_steps: 2}", "DEEPSPEED", 512),
+        ("", ZERO + "{deepspeed_config_file: ds.json}", "DEEPSPEED", 0),
+    ],
+    ids=["fsdp-flags", "fsdp1-file", "zero-flags", "zero-section", "zero-json"],
+)
+def test_a_script_is_configured_from_outside(shell, flags, config, kind, held):  # noqa: F811
+    shell.write("train.py", SCRIPT)
+    shell.write("ds.json", json.dumps(JSON))
+    if config:
+        flags = f"--config_file {shell.write('config.yaml', config)}"
+    shell.run(f"launch --cpu {flags} train.py", PYTHONPATH=str(xla.ROOT))
+    *found, weights = torch.load(shell.folder / "result.pt")
+    assert found == [kind, held]
+    support.assert_same_weights(weights, support.plain_training()[0])
+
+
+@pytest.mark.parametrize("strategy", ["fsdp", "deepspeed"])
+def test_the_widgets_choice_trains_over_cells_and_is_pulled_whole(new_kernel, strategy):
+    kernel = new_kernel(
+        PYTHONPATH=str(xla.ROOT), NBACCEL_CPU="1", NBACCEL_DEEPSPEED_CONFIG='{"zero_stage": 3}'
+    )
+    kernel.run(
+        f"""
+        %load_ext nbaccel
+        import nbaccel
+        from tests.strategies import loops, support
+
+        def press(widget, name):
+            if getattr(widget, "description", None) == name:
+                widget.click() if hasattr(widget, "click") else widget.set_trait("value", True)
+            for child in getattr(widget, "children", ()):
+                press(child, name)
+
+        press(widget := nbaccel.config_widget(), {strategy!r})
+        press(widget, "Apply")
+        """
+    )
+    first = kernel.run(
+        """
+        %%distributed -n 2
+        training = loops.Training().run(1)
+        accelerator.print(accelerator.distributed_type.value)
+        """
+    )
+    assert strategy.upper() in first.text
+    kernel.run("%%distributed\nmodel = training.run(1).model")
+    kernel.run("%nbaccel pull model")
+    kernel.run(
+        """
+        expected = support.plain_training()[0]
+        support.assert_ordinary(model, expected)
+        support.assert_same_weights(model.state_dict(), expected)
+        """
+    )
+    stuck = kernel.fail("%%distributed\nif accelerator.is_main_process: training.run(1)")
+    assert "%nbaccel restart" in stuck.traceback
+
+
+@pytest.mark.timeout(1200)
+def test_the_lora_notebook_improves_a_pretrained_model(new_kernel):
+    notebooks.run(kernel := new_kernel(), "fsdp_lora.ipynb")
+    assert kernel.value("held / total") == pytest.approx(0.5, abs=0.01)
+    assert kernel.value("after < 0.9 * before")
+    # The adapter, as peft opened it from the disk, does as well as the ranks said.
+    again = kernel.value("tuned(held_out, labels=held_out).loss.exp().item()")
+    assert again == pytest.approx(kernel.value("after"), rel=1e-3)
