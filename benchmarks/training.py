@@ -32,7 +32,8 @@ def set_ups(build, data, batch_size):
     rows = torch.arange(len(data)).view(-1, 2, batch_size)[:, dist.get_rank()].flatten().tolist()
     loader = DataLoader(data, batch_size, sampler=rows, pin_memory=ON_GPUS)
     move = lambda batch: [each.to(ours.device, non_blocking=True) for each in batch]
-    found = {"plain DDP": (DistributedDataParallel(model), optimizer, loader, torch.Tensor.backward, move)}
+    ddp = DistributedDataParallel(model)
+    found = {"plain DDP": (ddp, optimizer, loader, torch.Tensor.backward, move)}
     for name, accelerator in (("Accelerate", accelerate.Accelerator()), ("nbaccel", ours)):
         prepared = accelerator.prepare(*parts(), DataLoader(data, batch_size))
         found[name] = (*prepared, accelerator.backward, lambda batch: batch)
@@ -57,7 +58,8 @@ data = TensorDataset(torch.randn(8192, 64), torch.randn(8192, 10))
 def measure():
     build = lambda: nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
     _, found = set_ups(build, data, 64)
-    samples = in_turns({name: lambda parts=parts: train(*parts) for name, parts in found.items()}, 40)
+    rivals = {name: lambda parts=parts: train(*parts) for name, parts in found.items()}
+    samples = in_turns(rivals, 40)
     require_same_weights(found)
     return samples
 """
@@ -70,7 +72,8 @@ def measure():
     rivals = {name: lambda parts=parts: train(*parts) for name, parts in found.items()}
     model, optimizer, loader, *rest = found["nbaccel"]
     log = lambda loss: ours.log({"loss": loss})
-    rivals["nbaccel"] = lambda: train(model, optimizer, nbaccel.tqdm(loader, leave=False), *rest, log)
+    bar = lambda: nbaccel.tqdm(loader, leave=False)
+    rivals["nbaccel"] = lambda: train(model, optimizer, bar(), *rest, log)
     samples = in_turns(rivals, 40)
     require_same_weights(found)
     return {name: [seconds / len(loader) for seconds in each] for name, each in samples.items()}

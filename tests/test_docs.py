@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import reference
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -30,3 +32,7 @@ def test_links_lead_to_files(page):
 
 def test_the_readme_lists_every_page():
     assert [p.name for p in PAGES[1:] if f"(docs/{p.name})" not in PAGES[0].read_text()] == []
+
+
+def test_the_reference_is_what_the_code_says():
+    assert reference.PAGE.read_text() == reference.render(), reference.__doc__

@@ -3,7 +3,7 @@
 import functools
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -71,7 +71,7 @@ class tqdm(_Standard):
 def take_over_standard(module: ModuleType) -> None:
     """Change the base class itself, which reaches subclasses and names already imported."""
     base = module.tqdm
-    plain_init, plain_display = base.__init__, base.display
+    plain_init, plain_display, plain_iter = base.__init__, base.display, base.__iter__
 
     @functools.wraps(plain_init)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
@@ -84,7 +84,15 @@ def take_over_standard(module: ModuleType) -> None:
     def display(self: Any, msg: str | None = None, pos: int | None = None) -> Any:
         return _report(self, msg) or plain_display(self, msg, pos)
 
-    base.__init__, base.display = __init__, display
+    @functools.wraps(plain_iter)
+    def __iter__(self: Any) -> Iterator[Any]:
+        # tqdm keeps its count in a local variable between redraws.
+        start = getattr(self, "n", 0)
+        for done, item in enumerate(plain_iter(self)):
+            self._nbaccel_reached = start + done
+            yield item
+
+    base.__init__, base.display, base.__iter__ = __init__, display, __iter__
 
 
 def take_over_notebook(module: ModuleType) -> None:
@@ -133,6 +141,8 @@ def _report(bar: Any, message: str | None) -> bool:
 
 def _describe(bar: Any, key: BarKey) -> Progress:
     state = bar.format_dict
+    if not bar.disable:
+        state["n"] = max(state["n"], vars(bar).get("_nbaccel_reached", 0))
     elapsed, scale = float(state["elapsed"]), state["unit_scale"]
     factor = 1.0 if scale in (True, False, None) else float(scale)
     rate = state["rate"] or (elapsed and (state["n"] - state["initial"]) / elapsed)

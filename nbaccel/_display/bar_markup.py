@@ -147,7 +147,7 @@ def _meter(reports: list[Progress], width: int | None) -> str:
     return str(
         tqdm.format_meter(
             _whole(group.n),
-            group.total and _whole(group.total),
+            _whole(group.total or 0),
             group.elapsed,
             ncols=width,
             prefix=group.description,

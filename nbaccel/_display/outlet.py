@@ -25,6 +25,8 @@ class Call:
     """For each place in the code, how many bars were made there."""
     unsent: dict[Callable[[], None], None] = field(default_factory=dict)
     """Functions that send what has been held back, in order."""
+    overdue: dict[Callable[[], None], None] = field(default_factory=dict)
+    """The like, which another thread may call while the rank is stalled."""
     over: bool = False
 
     def send_unsent(self) -> None:
@@ -54,6 +56,12 @@ def end_call() -> None:
         finally:
             ending.over = True
             del _calls[rank]
+
+
+def send_overdue(rank: int) -> None:
+    if going := _calls.get(rank):
+        for send_now in list(going.overdue):
+            send_now()
 
 
 def can_draw() -> bool:

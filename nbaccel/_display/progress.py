@@ -51,9 +51,17 @@ class GroupBar:
         """Each rank's report, with its clock brought up to now."""
         now = time.monotonic()
         return {
-            rank: r if r.closed else replace(r, elapsed=r.elapsed + now - self._heard[rank])
-            for rank, r in sorted(self._reports.items())
+            rank: _aged(r, now - self._heard[rank]) for rank, r in sorted(self._reports.items())
         }
+
+
+def _aged(report: Progress, silence: float) -> Progress:
+    if report.closed:
+        return report
+    elapsed, rate = report.elapsed + silence, report.rate
+    if rate and silence > max(1, 2 / rate):
+        rate = min(rate, report.n / elapsed)  # it has stalled, and its last speed means nothing
+    return replace(report, elapsed=elapsed, rate=rate)
 
 
 class Bars:

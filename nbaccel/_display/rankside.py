@@ -43,6 +43,14 @@ def install() -> None:
             take_over(sys.modules[name])
 
 
+def catch_up(rank: int) -> None:
+    """Call now and then from a side thread, while no other thread can send.
+
+    Reports are rationed, so a rank that stalls would seem to have stopped earlier than it did.
+    """
+    outlet.send_overdue(rank)
+
+
 def flush() -> None:
     """Call at the end of each call or cell, also a failed one, before its result is sent."""
     outlet.end_call()

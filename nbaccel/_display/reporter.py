@@ -25,6 +25,7 @@ class Reporter:
         self._describe = describe
         self._site = _site()
         self._budget = Budget(per_second=15, burst=10)
+        self._sent: float | None = None
         self._join_call()
 
     def changed(self) -> None:
@@ -35,6 +36,8 @@ class Reporter:
 
     def closed(self, bar: Any, leave: bool) -> None:
         # A bar that is collected in some later cell has no business appearing there.
+        self._sent = None
+        self._call.overdue.pop(self._send_if_moved, None)
         if not self._call.over:
             self._call.unsent.pop(self._send, None)
             outlet.send(replace(self._describe(bar, self._key), closed=True, leave=leave))
@@ -46,8 +49,16 @@ class Reporter:
 
     def _send(self) -> None:
         if (bar := self._bar()) is not None:
-            self._call.unsent[self._send] = None
-            outlet.send(self._describe(bar, self._key))
+            outlet.send(report := self._describe(bar, self._key))
+            self._sent = report.n
+            self._call.unsent[self._send] = self._call.overdue[self._send_if_moved] = None
+
+    def _send_if_moved(self) -> None:
+        if (bar := self._bar()) is not None:
+            report = self._describe(bar, self._key)
+            if self._sent is not None and self._sent != report.n:
+                outlet.send(report)
+                self._sent = report.n
 
 
 def _site() -> int:

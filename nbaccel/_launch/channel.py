@@ -17,7 +17,7 @@ class Channel:
 
     def __init__(self, descriptor: Descriptor) -> None:
         self._descriptor = descriptor
-        self._sending = threading.RLock()
+        self.sending = threading.RLock()
 
     def fileno(self) -> int:
         return self._descriptor.fileno()
@@ -31,7 +31,7 @@ class Channel:
     def send(self, message: object) -> None:
         pickler = _Pickler(buffer := io.BytesIO())
         pickler.dump(message)
-        with self._sending, self._borrowed() as (frames, raw):
+        with self.sending, self._borrowed() as (frames, raw):
             frames.send_bytes(buffer.getbuffer())
             for number in pickler.descriptors:
                 socket.send_fds(raw, [b"."], [number])

@@ -67,7 +67,7 @@ def _fresh_store(place: _Place, timeout: Any) -> dist.Store:
     client = dist.TCPStore(place.address.host, place.address.port, wait_for_workers=False)
     client.set_timeout(timeout)
     place.groups_made += 1
-    return dist.PrefixStore(f"{place.address.prefix}/{place.groups_made}", client)
+    return dist.PrefixStore(f"groups/{place.groups_made}", client)
 
 
 @functools.wraps(_torch_new_group)

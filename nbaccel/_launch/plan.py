@@ -8,8 +8,7 @@ import torch
 
 from nbaccel._config import resolve
 from nbaccel._config.settings import Settings
-from nbaccel._launch import tpu
-from nbaccel._launch import network
+from nbaccel._launch import network, tpu
 from nbaccel._launch.protocol import Seating
 from nbaccel._launch.rendezvous import Meeting
 from nbaccel._runtime import devices, events

@@ -35,6 +35,12 @@ from nbaccel._runtime.topology import Topology
 
 T = TypeVar("T")
 
+_thread = threading.local()
+
+
+def of_this_thread() -> "Rank | None":
+    return getattr(_thread, "rank", None)
+
 
 class Rank:
     """What a task is given to work with."""
@@ -62,6 +68,7 @@ class Rank:
 
     def serve(self) -> None:
         """Run tasks until told to stop."""
+        _thread.rank = self
         threading.Thread(target=self._listen, name="nbaccel control", daemon=True).start()
         self._channel.send(Ready())
         while (task := self._tasks.get()) is not None:
@@ -86,6 +93,7 @@ class Rank:
         return Done(value, self._interrupts.delivered)
 
     def _listen(self) -> None:
+        _thread.rank = self
         try:
             while True:
                 self._handle(self._channel.receive())
@@ -100,6 +108,8 @@ class Rank:
             case Stop():
                 self._tasks.put(None)
             case Probe():
+                with self._channel.sending, suppress(Exception):
+                    rankside.catch_up(self.topology.rank)
                 self._channel.send(probing.snapshot(self._thread, self._interrupts.delivered))
             case Interrupt():
                 self._interrupts.request()

@@ -1,23 +1,18 @@
 """The store at which ranks meet. The kernel hosts it, so it outlives any one rank."""
 
-import errno
-import socket
 from dataclasses import dataclass, field
 
 import torch.distributed as dist
 
-from nbaccel.errors import ConfigError
-
-LOOPBACK = "127.0.0.1"
+from nbaccel._launch import network
 
 
 @dataclass(frozen=True)
 class Address:
-    """Where ranks find the store, and the prefix that keeps their keys from earlier ranks'."""
+    """Where ranks find the store."""
 
     host: str
     port: int
-    prefix: str = ""
 
 
 @dataclass
@@ -29,8 +24,6 @@ class Meeting:
     first_rank: int = 0
     """The global rank of this machine's local rank 0."""
     node_rank: int = 0
-    loopback: bool = True
-    """Whether every rank is on this host, so that nothing need listen on the network."""
     store: dist.Store | None = field(default=None, repr=False)
     machines: int = 1
 
@@ -58,20 +51,5 @@ class Meeting:
 
 def open_meeting(ranks: int, port: int | None = None) -> Meeting:
     """A meeting of `ranks` on this machine, on a free port unless one is named."""
-    store = host_store(LOOPBACK, port or 0)
-    return Meeting(Address(LOOPBACK, store.port), ranks, store=store)
-
-
-def host_store(host: str, port: int) -> dist.TCPStore:
-    """A store that listens on `host` alone. Left to itself, torch listens on every interface."""
-    try:
-        listener = socket.create_server((host, port), backlog=socket.SOMAXCONN)
-    except OSError as error:
-        reason = "is in use" if error.errno == errno.EADDRINUSE else f"cannot be opened ({error})"
-        raise ConfigError(
-            f"Port {port} {reason}. Name another, or leave `use_port` out to get a free one."
-        ) from None
-    port = listener.getsockname()[1]
-    return dist.TCPStore(
-        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
+    store = network.serve(network.LOOPBACK, port or 0)
+    return Meeting(Address(network.LOOPBACK, store.port), ranks, store=store)

@@ -25,7 +25,16 @@ _RANK_VARIABLES = frozenset(
     {"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
 )
 # What every rank would otherwise import: an optimizer needs `_dynamo`, and its step the profiler.
-_ALWAYS = ("torch._dynamo", "torch.profiler._cupti_monitor", "nbaccel.accelerator")
+_ALWAYS = (
+    "torch._dynamo",
+    "torch.profiler._cupti_monitor",
+    "nbaccel.accelerator",
+    "nbaccel.utils",
+    "nbaccel._checkpoint.keeper",
+    "nbaccel._tracking.hub",
+    "nbaccel._strategies.ddp",
+    "nbaccel._launch.launcher",
+)
 
 
 @dataclass(frozen=True, repr=False)

@@ -23,7 +23,7 @@ from nbaccel._launch.channel import Channel
 from nbaccel._launch.descriptors import Descriptor
 from nbaccel._launch.processes import DUMP_STACK
 from nbaccel._launch.protocol import Setup, Stopped
-from nbaccel._launch.rank import Rank
+from nbaccel._launch.rank import Rank, of_this_thread
 from nbaccel._launch.wiring import Wiring
 from nbaccel._runtime import events, topology
 from nbaccel._runtime.topology import Topology
@@ -79,7 +79,7 @@ class _Worker:
             finalizer.atexit = False
         self._channels = [Channel(Descriptor(seat[0])) for seat in wiring.seats]
         self._setup: Setup = self._channels[0].receive()
-        self._ranks: dict[int, Rank] = {}
+        self._ranks: list[Rank] = []
 
     def run(self) -> None:
         setup = self._setup
@@ -108,18 +108,18 @@ class _Worker:
                 stream.use(number)
         ambient.apply_randomness(self._setup.randomness, device)
         rank = Rank(self._channels[seat], place, device, module, self._setup.ambient)
-        self._ranks[threading.get_ident()] = rank
+        self._ranks.append(rank)
         rank.serve()
 
     def _rank(self) -> Rank:
         """The calling thread's rank. Threads that the user started speak for the first."""
-        return self._ranks.get(threading.get_ident()) or next(iter(self._ranks.values()))
+        return of_this_thread() or self._ranks[0]
 
     def _finish(self) -> None:
         """End as Python does, so that files are flushed, but leave the memory to the system."""
         threading._shutdown()  # type: ignore[attr-defined]
         atexit._run_exitfuncs()
-        for rank in self._ranks.values():
+        for rank in self._ranks:
             rank.kept.clear()
             for name in reversed([name for name in rank.namespace if not name.startswith("__")]):
                 rank.namespace[name] = None

@@ -1,7 +1,10 @@
 """Batches logged scalars for the live chart."""
 
 import os
+import time
+from collections import deque
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from nbaccel._display import outlet
@@ -9,28 +12,43 @@ from nbaccel._display.budget import Budget
 from nbaccel._display.reports import Metrics, Points
 from nbaccel._tracking.base import flatten
 
+_STALLED_SECONDS = 0.3
+
 
 class ChartFeed:
     def __init__(self) -> None:
         self._source = os.urandom(8).hex()
-        self._series: dict[str, Points] = {}
+        self._points: deque[tuple[str, float, float]] = deque()
+        self._added = 0.0
         self._names: list[str] = []
         self._regular = Budget(per_second=10, burst=10)
         self._unusual = Budget(per_second=2, burst=10)
 
     def add(self, values: Mapping[str, Any], step: float) -> None:
         flat = flatten(values)
+        self._added = time.monotonic()
         for name, value in flat.items():
             if isinstance(value, float | int):
-                steps, numbers = self._series.get(name) or self._series.setdefault(name, ([], []))
-                steps.append(step)
-                numbers.append(float(value))
+                self._points.append((name, step, float(value)))
         # An epoch's result often comes just after a quick loop and just before a long silence.
         names, self._names = self._names, list(flat)
         if self._regular.take() or (names != self._names and self._unusual.take()):
             self.send()
+        else:
+            outlet.call().overdue[self._send_if_stalled] = None
+
+    def _send_if_stalled(self) -> None:
+        # While the rank logs, it sends for itself, and two senders could swap their batches.
+        if time.monotonic() - self._added > _STALLED_SECONDS:
+            self.send()
 
     def send(self) -> None:
-        if self._series:
-            series, self._series = self._series, {}
+        series: dict[str, Points] = {}
+        with suppress(IndexError):
+            while True:
+                name, step, value = self._points.popleft()
+                steps, numbers = series.get(name) or series.setdefault(name, ([], []))
+                steps.append(step)
+                numbers.append(value)
+        if series:
             outlet.send(Metrics(self._source, series))

@@ -13,7 +13,6 @@ from nbaccel._config import values
 from nbaccel.errors import NbaccelError
 from nbaccel.magics import _options
 
-
 _QUESTION = re.compile(r"^(\s*%nbaccel +\w+) *\?+(?=\s*$)")
 
 

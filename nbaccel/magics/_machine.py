@@ -40,7 +40,8 @@ class Machine:
             f"{names.count(name)} \N{MULTIPLICATION SIGN} {name}" for name in dict.fromkeys(names)
         ]
         found += [f"a TPU with {_count(self.tpu_cores, 'core')}"] * bool(self.tpu_cores)
-        return f"{self.platform}: {', '.join(found or ['no GPU or TPU'])}, {_count(self.cores, 'CPU core')}"
+        listed = ", ".join(found) or "no GPU or TPU"
+        return f"{self.platform}: {listed}, {_count(self.cores, 'CPU core')}"
 
     def precisions(self, gpu_ids: tuple[int, ...]) -> dict[str, str | None]:
         """Each choice, with the reason if it cannot work on these GPUs."""

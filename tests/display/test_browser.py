@@ -1,4 +1,4 @@
-"""The widget, a bar and a chart in JupyterLab. Set NBACCEL_SCREENSHOTS to a folder to keep pictures."""
+"""The widget, a bar and a chart in JupyterLab. NBACCEL_SCREENSHOTS names a folder for pictures."""
 
 import os
 import re
@@ -20,7 +20,8 @@ from torch.nn.functional import cross_entropy
 from nbaccel import tqdm
 
 digits = load_digits()
-data = torch.utils.data.TensorDataset(torch.tensor(digits.data / 16).float(), torch.tensor(digits.target))
+pixels = torch.tensor(digits.data / 16).float()
+data = torch.utils.data.TensorDataset(pixels, torch.tensor(digits.target))
 model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 10))
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
 

@@ -16,7 +16,7 @@ from torch import nn
 
 import nbaccel.utils
 from nbaccel import Accelerator, ConfigError, DistributedType, PartialState, RankError, set_seed
-from nbaccel._launch.rendezvous import host_store
+from nbaccel._launch.network import serve
 from nbaccel.logging import get_logger
 from nbaccel.utils import (
     AutocastKwargs,
@@ -269,7 +269,7 @@ torch.save(shrinking_job(2, False), f"{sys.argv[1]}/{Accelerator().process_index
 
 def test_a_script_needs_only_torchruns_variables_and_imports_little(tmp_path, pytestconfig):
     # torchrun's own store would listen on every interface.
-    store = host_store("127.0.0.1", 0)
+    store = serve("127.0.0.1", 0)
     shared = {
         **os.environ,
         "PYTHONPATH": str(pytestconfig.rootpath),

@@ -240,6 +240,7 @@ def test_restarts_resume_from_a_checkpoint_and_finish(kernel):
 def test_a_thread_that_never_ends_does_not_cost_the_result(kernel):
     cell = kernel.run("""
         import threading
-        print(notebook_launcher(lambda: threading.Thread(target=time.sleep, args=(600,)).start() or 5))
+        sleeper = lambda: threading.Thread(target=time.sleep, args=(600,))
+        print(notebook_launcher(lambda: sleeper().start() or 5))
     """)
     assert "kept from exiting" in cell.text and cell.stream() == "5\n"

@@ -112,7 +112,7 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", wheel], check=True
     )
-    # The dependencies are borrowed. A folder added this way does not have its own `.pth` files read.
+    # The dependencies are borrowed. That folder's own `.pth` files are not read.
     [packages] = (tmp_path / "env").glob("lib/*/site-packages")
     (packages / "borrowed.pth").write_text(site.getsitepackages()[0])
     script = (

@@ -50,7 +50,8 @@ def test_logging_warnings_c_and_subprocesses_are_shown(kernel):
             warnings.warn(f"warned {rank()}")
             ctypes.CDLL(None).printf(b"from C %d\\n", rank())
             subprocess.run(["echo", f"child {rank()}"])
-            assert not sys.stdout.isatty() and sys.stdout.fileno() == 1 and sys.stdout.encoding == "utf-8"
+            assert not sys.stdout.isatty() and sys.stdout.fileno() == 1
+            assert sys.stdout.encoding == "utf-8"
             assert not hasattr(sys, "ps1")
         notebook_launcher(noisy, (), 2)
     """)

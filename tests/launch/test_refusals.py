@@ -55,7 +55,7 @@ def test_a_bad_argument_is_named(no_processes, arguments, cause):
 def test_a_busy_port_is_refused(no_processes):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        with pytest.raises(ConfigError, match=f"{port} is in use"):
+        with pytest.raises(ConfigError, match=f"port {port}: Address already in use"):
             notebook_launcher(nothing, use_port=str(port))
 
 

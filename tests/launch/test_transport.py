@@ -39,10 +39,8 @@ def test_a_cells_class_goes_through_plain_pickle_and_loader_workers(kernel):
             def __getitem__(self, index): return Row(index)
         def use():
             torch.save(Net(), "whole.pt")
-            return [
-                [row.value.item() for row in DataLoader(Rows(), num_workers=1, multiprocessing_context=how)]
-                for how in ("fork", "spawn")
-            ]
+            load = lambda how: DataLoader(Rows(), num_workers=1, multiprocessing_context=how)
+            return [[row.value.item() for row in load(how)] for how in ("fork", "spawn")]
     """)
     assert kernel.value("notebook_launcher(use)") == [[0, 1, 2, 3]] * 2
     assert kernel.value("type(torch.load('whole.pt', weights_only=False)) is Net")
@@ -52,7 +50,8 @@ def test_a_slice_travels_without_the_rest_of_its_storage(kernel):
     kernel.run("""
         big = torch.arange(1_000_000.0).view(1000, 1000)
         def sizes(row, column):
-            return [t.untyped_storage().nbytes() for t in (row, column)], column, torch.ones(10**6)[:2]
+            sent = [each.untyped_storage().nbytes() for each in (row, column)]
+            return sent, column, torch.ones(10**6)[:2]
         sent, column, back = notebook_launcher(sizes, (big[0, :10], big[5:, 7]))
     """)
     assert max(kernel.value("sent")) < 10_000
@@ -106,7 +105,7 @@ def test_every_kind_of_tensor_and_array_makes_the_round_trip(kernel):
             torch.ones(1).expand(5), square.to_sparse(), torch.tensor([1 + 2j]).conj(),
             torch.ones(2, requires_grad=True), nn.Parameter(square, requires_grad=False),
         ]
-        arrays = [np.arange(6)[::-2], np.array(["a", "bc"]), np.array([{}, 1]), np.eye(2, order="F")]
+        arrays = [np.arange(6)[::-2], np.array(["a", "bc"]), np.array([{}, 1]), np.eye(2).T]
         frame = pd.DataFrame({"a": [1.5, 2], "b": ["x", "y"]})
         back = notebook_launcher(lambda: (tensors, arrays, frame))
         for ours, theirs in zip(tensors, back[0], strict=True):
@@ -138,7 +137,8 @@ def test_ranks_see_the_kernel_as_it_is_now(kernel):
             return (
                 os.getcwd(), far.WHERE, os.environ["FLAVOUR"], str(torch.get_default_dtype()),
                 torch.get_float32_matmul_precision(), torch.are_deterministic_algorithms_enabled(),
-                torch.backends.cudnn.benchmark, torch.rand(1).item(), random.random(), np.random.rand(),
+                torch.backends.cudnn.benchmark, torch.rand(1).item(), random.random(),
+                np.random.rand(),
             )
         there, here = notebook_launcher(look, (), 2, results="all"), look()
         os.chdir(home)
@@ -201,7 +201,9 @@ def test_a_result_that_cannot_travel_does_not_cost_the_rest(kernel):
         def refuse(): raise OSError("not here")
         class Fussy:
             def __reduce__(self): return refuse, ()
-        result = notebook_launcher(lambda: {"model": Net(), "log": open(os.devnull, "w"), "odd": Fussy()})
+        def mixed():
+            return {"model": Net(), "log": open(os.devnull, "w"), "odd": Fussy()}
+        result = notebook_launcher(mixed)
     """)
     assert "result['log']" in cell.text and "not here" in cell.text
     assert kernel.value("type(result['model']) is Net")

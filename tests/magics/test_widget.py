@@ -40,7 +40,8 @@ def test_it_is_emitted_with_a_useful_text(kernel):
 def test_its_settings_are_defaults_that_arguments_override(kernel):
     kernel.run("""
         widget = nbaccel.config_widget()
-        control("Processes").value, control("Accumulation").value, control("bf16").value = 3, 4, True
+        control("Processes").value, control("Accumulation").value = 3, 4
+        control("bf16").value = True
         def settings():
             found = Accelerator()
             return found.num_processes, found.mixed_precision, found.gradient_accumulation_steps

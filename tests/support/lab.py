@@ -12,9 +12,9 @@ from contextlib import contextmanager
 import nbformat
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.kernel import wait_until
+from tests.support.kernel import PATIENCE, wait_until
 
-expect.set_options(timeout=180_000)
+expect.set_options(timeout=PATIENCE * 1000)
 
 
 class Notebook:
@@ -74,10 +74,15 @@ def open_notebook(folder, sources, theme="Light", height=1400):
                 assert chromium, "this test needs `chromium` on the PATH"
                 browser = playwright.chromium.launch(executable_path=chromium)
                 page = browser.new_page(viewport={"width": 1000, "height": height})
-                page.set_default_timeout(180_000)
+                page.set_default_timeout(PATIENCE * 1000)
                 page.goto(f"http://127.0.0.1:{port}/doc/tree/demo.ipynb?token={token}")
-                expect(page.locator("#jp-main-statusbar")).to_contain_text("Idle")
-                yield Notebook(page)
-                browser.close()
+                try:
+                    expect(
+                        page.locator('.jp-Notebook-ExecutionIndicator[data-status="idle"]')
+                    ).to_be_attached()
+                    yield Notebook(page)
+                finally:
+                    page.screenshot(path=folder / "last.png")
+                    browser.close()
         finally:
             server.terminate()
