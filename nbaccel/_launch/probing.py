@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from nbaccel._launch import regrouping
 from nbaccel._launch.protocol import Operation, Snapshot
-from nbaccel._runtime import sources
+from nbaccel._runtime import groups, sources
 from nbaccel._runtime.sources import Frame
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -52,7 +52,7 @@ def _wants_processor(thread: threading.Thread) -> bool:
 
 
 def _waits(frame: Frame, pending: bool, on_device: bool) -> bool:
-    if frame.filename == _C10D:
+    if frame.filename in (_C10D, groups.__file__):
         return True
     # DDP waits inside `backward`, which is told from computing only by a pending collective.
     in_library = frame.filename.startswith(_TORCH) or sources.is_ours(frame.filename)

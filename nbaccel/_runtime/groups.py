@@ -75,6 +75,11 @@ def adopt_control(group: dist.ProcessGroup) -> None:
     _control[dist.group.WORLD] = group
 
 
+def wait(work: dist.Work) -> None:
+    """For a call on an unregistered group: a rank whose stack ends here is known to be waiting."""
+    work.wait()
+
+
 def _backend_for(device: torch.device) -> str:
     native = dist.Backend.default_device_backend_map.get(device.type, "gloo")
     # With gloo beside it, a raw collective on a CPU tensor works too.

@@ -40,5 +40,10 @@ class Sharding(Strategy):
         self.porter.clear()
 
 
+def has_statistics(module: nn.Module) -> bool:
+    """Whether it is like batch norm, whose weights must have the type of its running mean."""
+    return module._buffers.get("running_mean") is not None
+
+
 def _like_weight(norm: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
     return (args[0].to(norm.weight.dtype), *args[1:]) if args and norm.weight is not None else None

@@ -51,10 +51,10 @@ class Porter:
         self._communicator = communicator
         self._joins: list[Callable[[], Tensor] | None] = []
         recovery.cannot_regroup(self, strategy)
-        if _launch is not None:
-            _launch.porter = self
 
     def carry(self, parameter: Tensor, join: Join) -> None:
+        if _launch is not None:
+            _launch.porter = self
         self._joins.append(partial(join, parameter))
         number = len(self._joins) - 1
 

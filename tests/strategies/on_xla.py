@@ -22,11 +22,12 @@ def _compilations():
             accelerator.gather_for_metrics(batch[1])
             accelerator.reduce(loss)
         accelerator.wait_for_everyone()
+        fallbacks = [name for name in metrics.counter_names() if name.startswith("aten::")]
         counts.append(metrics.metric_data("CompileTime")[0])
         accelerator.wait_for_everyone()
     if accelerator.is_main_process:
         float(training.norms[-1])  # It depends on a collective, and must not start one alone.
-    return counts, [name for name in metrics.counter_names() if name.startswith("aten::")]
+    return counts, fallbacks
 
 
 def _collectives(accelerator):

@@ -7,7 +7,7 @@ from torch.nn.functional import cross_entropy
 
 from nbaccel import Accelerator, ConfigError, DeepSpeedPlugin, notebook_launcher
 from nbaccel.utils import DummyOptim, DummyScheduler
-from tests.strategies import loops, support
+from tests.strategies import loops, support, xla
 from tests.strategies.support import MAX_NORM, assert_same_weights, plain_training
 
 pytestmark = pytest.mark.integration
@@ -76,6 +76,7 @@ def through_a_method(stage, folder):
 
 def with_state_from_before(stage, folder):
     model, optimizer, _ = plain_training(epochs=1)
+    optimizer.zero_grad()
     return loops.Training(model, lambda _: optimizer, **zero(stage)).run(1).weights()
 
 
@@ -170,6 +171,25 @@ def test_a_model_without_an_optimizer_runs_and_stage_three_shards_it(results, st
 def test_the_plugin_shows_the_config_in_force(results, stage):
     shown = results["refusals", stage]
     assert (shown["zero_optimization"]["stage"], shown["train_batch_size"]) == (stage, 2)
+
+
+def test_one_process_needs_no_launcher(new_kernel):
+    kernel = new_kernel(PYTHONPATH=str(xla.ROOT), NBACCEL_CPU="1")
+    kernel.run(
+        """
+        import os
+        from nbaccel import DeepSpeedPlugin, FullyShardedDataParallelPlugin
+        from tests.strategies import loops, support
+
+        for options in (
+            {"deepspeed_plugin": DeepSpeedPlugin(zero_stage=0)},
+            {"fsdp_plugin": FullyShardedDataParallelPlugin(cpu_offload=True)},
+        ):
+            weights = loops.Training(**options).run().weights()
+            support.assert_same_weights(weights, support.plain_training()[0])
+        assert "LOCAL_RANK" not in os.environ
+        """
+    )
 
 
 @pytest.mark.gpu(2)

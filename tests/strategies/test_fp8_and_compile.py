@@ -45,7 +45,8 @@ def test_fp8_computes_what_torchao_does_in_all_but_the_first_and_last_layers():
     with torch.autocast("cpu", torch.bfloat16):
         wanted, in_bf16 = expected(x).float(), stack()(x).float()
     model = Accelerator(**EMULATED).prepare(stack())
-    assert torch.equal(output := model(x), wanted) and not torch.equal(wanted, in_bf16)
+    output = model(x)
+    assert torch.equal(output, wanted) and not torch.equal(wanted, in_bf16)
     output.sum().backward()
     wanted.sum().backward()
     assert torch.equal(model[1].weight.grad, expected[1].weight.grad)

@@ -183,6 +183,15 @@ def test_a_model_returned_by_the_main_process_alone_is_whole():
     assert_same_weights(launch(train).state_dict(), plain_training()[0])
 
 
+def test_the_plugin_can_be_edited_until_prepare():
+    def units():
+        accelerator = Accelerator()
+        accelerator.state.fsdp_plugin.auto_wrap_policy = "no_wrap"
+        return sum(isinstance(m, FSDPModule) for m in accelerator.prepare(Net()).modules())
+
+    assert launch(units) == 1
+
+
 def test_models_that_cannot_be_sharded_are_refused():
     def prepare():
         accelerator = Accelerator()

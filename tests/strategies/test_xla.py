@@ -57,10 +57,8 @@ def test_output_bars_and_errors_come_from_the_right_replica(xla_kernel):
     cell = xla_kernel.fail(
         """
         from nbaccel import Accelerator, notebook_launcher, tqdm
-        from tests.strategies import xla
 
         def fail():
-            xla.take_turns_compiling()
             accelerator = Accelerator()
             print("I am", accelerator.process_index)
             for _ in tqdm(range(3), desc="counting"):
@@ -86,19 +84,13 @@ def test_cells_run_on_every_core_and_a_missing_collective_is_found(xla_kernel):
     xla_kernel.run(
         """
         %%distributed
-        from tests.strategies import support, xla
-        xla.take_turns_compiling()
+        from tests.strategies import support
         net = accelerator.prepare(support.build(seed=accelerator.process_index))
         mine = (accelerator.process_index, str(net.head.weight.device))
         """
     )
     shown = xla_kernel.run("%%distributed\nprint(mine)").text
     assert "(0, 'xla:0')" in shown and "(1, 'xla:1')" in shown
-
-    waiting = xla_kernel.start("%%distributed\nprint('begun')\nwhile True: pass")
-    xla_kernel.follow(waiting, until=lambda cell: "begun" in cell.text)
-    xla_kernel.interrupt()
-    assert xla_kernel.follow(waiting).error["ename"] == "KeyboardInterrupt"
 
     xla_kernel.run("%nbaccel pull net")
     xla_kernel.run(
@@ -109,23 +101,39 @@ def test_cells_run_on_every_core_and_a_missing_collective_is_found(xla_kernel):
         """
     )
     stuck = xla_kernel.fail(
-        "%%distributed\nif accelerator.is_main_process: accelerator.wait_for_everyone()"
+        "%%distributed\nif accelerator.is_main_process: accelerator.wait_for_everyone()", seconds=60
     )
+    xla_kernel.run("%nbaccel restart")
+    waiting = xla_kernel.start("%%distributed\nprint('begun')\nwhile True: pass")
+    xla_kernel.follow(waiting, until=lambda cell: "begun" in cell.text)
+    xla_kernel.interrupt()
+    assert xla_kernel.follow(waiting).error["ename"] == "KeyboardInterrupt"
     xla_kernel.run("%nbaccel stop")
     assert stuck.error["ename"] == "DeadlockError" and "%nbaccel restart" in stuck.traceback
 
 
-def test_a_script_runs_on_every_core(tmp_path):
-    (tmp_path / "script.py").write_text(
-        "import torch, nbaccel\n"
-        "from tests.strategies import xla\n"
-        "xla.take_turns_compiling()\n"
-        "accelerator = nbaccel.Accelerator()\n"
-        "mine = torch.tensor([accelerator.process_index]).to(accelerator.device)\n"
-        "accelerator.print(accelerator.distributed_type.value, accelerator.gather(mine).tolist())\n"
-    )
-    environment = {**os.environ, **xla.ENVIRONMENT, "NBACCEL_STRATEGY": ""}
-    command = [xla.python(), "-m", "nbaccel", "launch", "--tpu", "script.py"]
+SCRIPT = """
+import sys, torch, torch_xla, nbaccel
+from tests.strategies import xla
+
+def main(_index=None):
+    xla.take_turns_compiling()
+    accelerator = nbaccel.Accelerator()
+    mine = torch.tensor([accelerator.process_index]).to(accelerator.device)
+    accelerator.print(accelerator.distributed_type.value, accelerator.gather(mine).tolist())
+
+if __name__ == "__main__":
+    torch_xla.launch(main) if "spawn" in sys.argv else main()
+"""
+
+
+@pytest.mark.parametrize(
+    ("line", "strategy"), [("-m nbaccel launch --tpu script.py", ""), ("script.py spawn", "xla")]
+)
+def test_a_script_runs_on_every_core_under_either_launcher(tmp_path, line, strategy):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    environment = {**os.environ, **xla.ENVIRONMENT, "NBACCEL_STRATEGY": strategy}
+    command = [xla.python(), *line.split()]
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert (done.returncode, done.stdout.count("XLA [0, 1]")) == (0, 1), done.stderr
 

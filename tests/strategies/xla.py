@@ -56,7 +56,8 @@ def take_turns_compiling():
 
     def in_turn(*args, **kwargs):
         if threading.get_ident() not in reducing:
-            return mark(*args, **kwargs)
+            mark(*args, **kwargs)
+            return
         reducing.remove(threading.get_ident())
         both.wait(120)
         before = lookups()

@@ -85,7 +85,8 @@ class ZeroOptimizer(Optimizer):
             raise ConfigError("DeepSpeed does not support step(closure).")
         if self._has_gradients and not self._is_given_up:
             zero, limit = self.engine.optimizer, self.engine.gradient_clipping()
-            zero.clip_grad = limit / self._factor  # It clips before the factor is applied.
+            # It clips before the factor is applied.
+            zero.clip_grad = limit / self._factor if self._factor else 0.0
             self._finish(self.engine.step)
             self.overflowed = bool(zero.overflow)
 
@@ -95,7 +96,10 @@ class ZeroOptimizer(Optimizer):
             return
         if not self._is_reduced:
             self.engine.set_gradient_accumulation_boundary(True)
-            self.engine.allreduce_gradients()
+            if self.engine.zero_optimization_partition_gradients():
+                self.engine.optimizer.finalize_gradient_accumulation_boundary()
+            else:
+                self.engine.allreduce_gradients()
         own = vars(self.inner).get("step")
         vars(self.inner)["step"] = lambda *_args, **_kwargs: None
         try:

@@ -3,8 +3,8 @@
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -25,7 +25,7 @@ from nbaccel._strategies import shards, state, travel
 from nbaccel._strategies.deepspeed import config, partitions
 from nbaccel._strategies.deepspeed.optimizer import SelfStepping, ZeroOptimizer
 from nbaccel._strategies.deepspeed.plugin import DeepSpeedPlugin, DummyOptim, DummyScheduler
-from nbaccel._strategies.sharding import Sharding
+from nbaccel._strategies.sharding import Sharding, has_statistics
 from nbaccel.errors import ConfigError
 
 # On flat partitions these would run, and compute something else.
@@ -109,8 +109,6 @@ class DeepSpeed(Sharding):
         if self.settings.mixed_precision == "fp16" and self.device.type == "cpu":
             raise ConfigError('DeepSpeed has no fp16 on the CPU. Use mixed_precision="bf16".')
         os.environ.setdefault("DS_ACCELERATOR", self.device.type)
-        # It takes this for the number of its device.
-        os.environ["LOCAL_RANK"] = str(self.device.index or os.environ.get("LOCAL_RANK", 0))
         library = import_module("deepspeed")
         # On a CPU it would spend minutes compiling a shared-memory stand-in for gloo.
         library.ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -119,6 +117,9 @@ class DeepSpeed(Sharding):
     def _shard_while_building(self) -> None:
         if find_spec("transformers") is None:
             raise ConfigError("zero3_init_flag needs transformers: pip install transformers")
+        local_rank = os.environ.setdefault("LOCAL_RANK", "0")
+        if self.device.index not in (None, int(local_rank)):
+            raise ConfigError("zero3_init_flag cannot follow gpu_ids. Set CUDA_VISIBLE_DEVICES.")
         self.world()
         self._library.init_distributed()
         early = self._without_training()
@@ -213,11 +214,13 @@ class DeepSpeed(Sharding):
         dtypes = {name: tensor.dtype for name, tensor in tensors}
         self.world()
         self.transform(model)
-        with travel.undone(model, _tidy):
+        with travel.undone(model, _tidy), _as_local_rank(self.device.index):
             if names := self._section.get("deepspeed_moe_layer_cls_names"):
                 self._library.utils.set_z3_leaf_modules(model, names)
             if self.precision.dtype is not None:
                 self.match_norms_to_weights(model)
+                for norm in filter(has_statistics, model.modules()):
+                    norm.to(self.precision.dtype)
             route = _ThroughEngine(model, self.precision)
             route.engine = self._library.initialize(model=model, config=final, **arguments)[0]
             layout = partitions.Layout(route.engine, me.rank)
@@ -297,6 +300,18 @@ class DeepSpeed(Sharding):
         if any(map(shards.is_sharded, parts.values())):
             self.communicator.barrier("get_state_dict()")
         return shards.all_whole(parts, partial(shards.whole, communicator=self.communicator))
+
+
+@contextmanager
+def _as_local_rank(device_index: int | None) -> Iterator[None]:
+    """DeepSpeed needs this variable, and takes it for the number of its device."""
+    before = os.environ.get("LOCAL_RANK")
+    os.environ["LOCAL_RANK"] = (before or "0") if device_index is None else str(device_index)
+    try:
+        yield
+    finally:
+        del os.environ["LOCAL_RANK"]
+        os.environ.update({} if before is None else {"LOCAL_RANK": before})
 
 
 def _groups(optimizer: Any) -> list[partitions.Group]:

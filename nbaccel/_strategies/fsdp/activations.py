@@ -34,11 +34,11 @@ def recompute(blocks: Sequence[nn.Module]) -> None:
 
 
 def offload(model: nn.Module, device: torch.device) -> None:
-    def on_host(forward: Callable[[], Any]) -> Any:
+    def on_host(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with torch.autograd.graph.save_on_cpu(device.type != "cpu", device.type):
-            return forward()
+            return forward(*args, **kwargs)
 
-    _around_forward(model, lambda call, *a, **k: on_host(functools.partial(call, *a, **k)))
+    _around_forward(model, on_host)
 
 
 def _recomputed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -33,7 +33,7 @@ from nbaccel._runtime import handoff, nested, recovery
 from nbaccel._runtime.communicator import Communicator
 from nbaccel._strategies import shards, state, travel
 from nbaccel._strategies.fsdp import activations, blocks, filling, plugin
-from nbaccel._strategies.sharding import Sharding
+from nbaccel._strategies.sharding import Sharding, has_statistics
 from nbaccel._strategies.shards import Stored, is_dtensor, local
 from nbaccel.errors import ConfigError
 
@@ -58,14 +58,15 @@ class FullySharded(Sharding):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        me = self.communicator.topology
         self.precision = _Precision(self.settings.mixed_precision, self.device, context.handlers)
-        self._options = plugin.options(
-            context.plugin, self.settings.fsdp_config, me.world_size, me.local_world_size
-        )
         self.plugin = context.plugin or plugin.FullyShardedDataParallelPlugin(fsdp_version=2)
+        self._options = self._read_options()
         self._units: list[Any] = []
         self._whole: set[Tensor] = set()
+
+    def _read_options(self) -> plugin.Options:
+        me, config = self.communicator.topology, self.settings.fsdp_config
+        return plugin.options(self.plugin, config, me.world_size, me.local_world_size)
 
     @cached_property
     def _mesh(self) -> DeviceMesh:
@@ -95,7 +96,7 @@ class FullySharded(Sharding):
         return models.with_precision(model, self.precision)
 
     def _shard(self, model: nn.Module) -> None:
-        options = self._options
+        options = self._options = self._read_options()  # peft's recipes edit the plugin late.
         chosen = blocks.choose(model, options.wrapping)
         blocks.whole_parameters(model, options.ignored)  # A mistake is found before any change.
         filler = filling.Filler(model, self.communicator)
@@ -108,8 +109,7 @@ class FullySharded(Sharding):
                 activations.offload(model, self.device)
             if self._casts:
                 self.match_norms_to_weights(model)
-            # Batch norm cannot mix 16-bit weights with its 32-bit statistics.
-            norms = [m for m in model.modules() if self._casts and _has_statistics(m)]
+            norms = [m for m in model.modules() if self._casts and has_statistics(m)]
             for block in (*blocks.separable(model, [*chosen, *norms]), model):
                 filler.bring(block)
                 block.register_forward_hook(_without_views)
@@ -140,7 +140,7 @@ class FullySharded(Sharding):
         size = sum(parameter.numel() for parameter in model.parameters())
         return size > self._options.wrapping.min_parameters
 
-    @cached_property
+    @property
     def _policy(self) -> MixedPrecisionPolicy:
         if self._options.precision is not None:
             return MixedPrecisionPolicy(**self._options.precision)
@@ -152,7 +152,7 @@ class FullySharded(Sharding):
     def _casts(self) -> bool:
         return self._policy.param_dtype not in (None, torch.float32)
 
-    @cached_property
+    @property
     def _offload(self) -> OffloadPolicy:
         given = self._options.offload
         if isinstance(given, OffloadPolicy):
@@ -231,10 +231,6 @@ def _shard_state(moments: dict[str, Any], parameter: Tensor) -> None:
     for key, value in moments.items():
         if type(value) is Tensor and value.shape == parameter.shape:
             moments[key] = Stored.of(value).like(parameter)
-
-
-def _has_statistics(module: nn.Module) -> bool:
-    return isinstance(module._buffers.get("running_mean"), Tensor)
 
 
 def _without_views(_module: nn.Module, _inputs: Any, output: Any) -> Any:

@@ -8,13 +8,15 @@ import os
 import secrets
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch_xla
 from torch import Tensor
-from torch.distributed import FileStore  # type: ignore[attr-defined]
+from torch.distributed import FileStore, PrefixStore, TCPStore  # type: ignore[attr-defined]
 from torch_xla.core import xla_model
 
 from nbaccel._runtime import groups, recovery
@@ -29,28 +31,13 @@ class HostCommunicator(Communicator):
 
     def __init__(self, topology: Topology, device: torch.device) -> None:
         super().__init__(topology, device)
-        folder = self._shared_folder()
-        store = FileStore(os.path.join(folder, "store"))
-        self._group: Any = dist.ProcessGroupGloo(
-            store, topology.rank, topology.world_size, groups.TIMEOUT
-        )
-        self._group.barrier().wait()
-        if topology.rank == 0:
-            shutil.rmtree(folder)
+        with _store(topology, device) as store:
+            self._group: Any = dist.ProcessGroupGloo(
+                store, topology.rank, topology.world_size, groups.TIMEOUT
+            )
+            groups.wait(self._group.barrier())
         groups.unregistered.add(self._group)
         recovery.cannot_regroup(self, "XLA")
-
-    def _shared_folder(self) -> str:
-        def named(numbers: list[int]) -> str:
-            return os.path.join(tempfile.gettempdir(), "-".join(map(str, ["nbaccel", *numbers])))
-
-        numbers = [0] * 4
-        if self.topology.rank == 0:
-            numbers = [secrets.randbits(20) for _ in numbers]
-            os.mkdir(named(numbers), 0o700)
-        mine = torch.tensor(numbers, dtype=torch.int32).to(self.device)
-        xla_model.all_reduce("sum", [mine])
-        return named(_on_host(mine).tolist())
 
     def all_gather_bytes(self, data: bytes) -> list[bytes]:
         lengths = self.all_gather(torch.tensor(len(data))).tolist()
@@ -62,19 +49,41 @@ class HostCommunicator(Communicator):
         mine = _on_host(tensor)
         rows = mine.new_empty((self.topology.world_size, *mine.shape))
         if mine.numel():
-            self._group.allgather([list(map(_as_bytes, rows))], [_as_bytes(mine)]).wait()
+            groups.wait(self._group.allgather([list(map(_as_bytes, rows))], [_as_bytes(mine)]))
         return rows.to(tensor.device)
 
     def all_reduce(self, tensor: Tensor, op: ReduceOp = "sum") -> Tensor:
         result = _on_host(tensor)
-        self._group.allreduce(result, _OPS[op]).wait()
+        groups.wait(self._group.allreduce(result, _OPS[op]))
         return result.to(tensor.device)
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
         result = _on_host(tensor)
         if result.numel():
-            self._group.broadcast(_as_bytes(result), source).wait()
+            groups.wait(self._group.broadcast(_as_bytes(result), source))
         return result.to(tensor.device)
+
+
+@contextmanager
+def _store(me: Topology, device: torch.device) -> Iterator[Any]:
+    """The launcher's store. `torch_xla.launch` has none, so there rank 0 names a folder."""
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        client = TCPStore(host, port, timeout=groups.TIMEOUT, wait_for_workers=False)
+        yield PrefixStore("nbaccel/xla", client)
+        return
+
+    def named(numbers: list[int]) -> str:
+        return os.path.join(tempfile.gettempdir(), "-".join(map(str, ["nbaccel", *numbers])))
+
+    numbers = [secrets.randbits(20) if me.rank == 0 else 0 for _ in range(4)]
+    if me.rank == 0:
+        os.mkdir(named(numbers), 0o700)
+    shared = torch.tensor(numbers, dtype=torch.int32).to(device)
+    xla_model.all_reduce("sum", [shared])
+    yield FileStore(os.path.join(named(_on_host(shared).tolist()), "store"))
+    if me.rank == 0:
+        shutil.rmtree(named(numbers))
 
 
 def _on_host(tensor: Tensor) -> Tensor:

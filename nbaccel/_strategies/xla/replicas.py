@@ -46,11 +46,14 @@ def run(chip: int, chips: Chips, serve: Serve) -> None:
             outcome.set_exception(error)
 
     outcomes: list[Future[None]] = [Future() for _ in range(chips.cores_each)]
-    for core, outcome in enumerate(outcomes):
-        # Daemons, since one that fails may leave the other waiting for it.
-        threading.Thread(target=replica, args=(core, outcome), daemon=True).start()
+    # Daemons, since one that fails may leave the other waiting for it.
+    threads = [threading.Thread(target=replica, args=a, daemon=True) for a in enumerate(outcomes)]
+    for thread in threads:
+        thread.start()
     for outcome in as_completed(outcomes):
         outcome.result()
+    for thread in threads:
+        thread.join()  # Python aborts if it exits while one is still closing its group.
 
 
 def start(chip: int, chips: Chips) -> None:
