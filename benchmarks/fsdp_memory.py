@@ -1,7 +1,7 @@
 """Measures what each rank holds under FSDP and DDP, with AdamW in fp32.
 
 Run it on Linux as `python benchmarks/fsdp_memory.py`. It uses the GPUs if there are any. It exits
-with 1 if a rank's share under FSDP is not 1/N, or its peak is not below DDP's.
+with 1 if a rank's share under FSDP is not 1/N, or a peak is not below DDP's.
 """
 
 import argparse
@@ -98,6 +98,8 @@ def main():
             )
             if any(abs(share - 1) > 0.02 for share in shares):
                 missed.append(f"With {ranks} ranks, a share is not 1/{ranks}.")
+            if ranks > 1 and rows["FSDP"][-2] >= whole:
+                missed.append(f"With {ranks} ranks, one held the whole model while loading.")
             if ranks > 1 and rows["FSDP"][-1] >= rows["DDP"][-1]:
                 missed.append(f"With {ranks} ranks, FSDP's peak is not below DDP's.")
     sys.exit("\n".join(missed) or 0)

@@ -1,6 +1,9 @@
 """The sharding strategies from cells, the widget, the command line and config files."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -104,6 +107,14 @@ def test_the_widgets_choice_trains_over_cells_and_is_pulled_whole(new_kernel, st
     )
     stuck = kernel.fail("%%distributed\nif accelerator.is_main_process: training.run(1)")
     assert "%nbaccel restart" in stuck.traceback
+
+
+def test_the_memory_benchmark_meets_its_targets():
+    script = xla.ROOT / "benchmarks" / "fsdp_memory.py"
+    command = [sys.executable, script, "--ranks", "2", "--width", "256"]
+    done = subprocess.run(command, env={**os.environ, "NBACCEL_CPU": "1"}, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    assert b"| FSDP | 2 | 38 | 38 | 76 |" in done.stdout
 
 
 @pytest.mark.timeout(1200)
