@@ -1,6 +1,7 @@
 """`nbaccel.tqdm`, and the same behaviour for every other tqdm class inside a rank."""
 
 import functools
+import math
 import sys
 import threading
 from collections.abc import Iterable, Iterator
@@ -88,9 +89,9 @@ def take_over_standard(module: ModuleType) -> None:
     def __iter__(self: Any) -> Iterator[Any]:
         # tqdm keeps its count in a local variable between redraws.
         start = getattr(self, "n", 0)
-        for done, item in enumerate(plain_iter(self)):
-            self._nbaccel_reached = start + done
+        for done, item in enumerate(plain_iter(self), 1):
             yield item
+            self._nbaccel_reached = start + done
 
     base.__init__, base.display, base.__iter__ = __init__, display, __iter__
 
@@ -139,6 +140,10 @@ def _report(bar: Any, message: str | None) -> bool:
     return True
 
 
+def _finite(number: Any, factor: float) -> float | None:
+    return float(number) * factor if number is not None and math.isfinite(number) else None
+
+
 def _describe(bar: Any, key: BarKey) -> Progress:
     state = bar.format_dict
     if not bar.disable:
@@ -148,10 +153,10 @@ def _describe(bar: Any, key: BarKey) -> Progress:
     rate = state["rate"] or (elapsed and (state["n"] - state["initial"]) / elapsed)
     return Progress(
         key,
-        n=float(state["n"]) * factor,
-        total=None if state["total"] is None else float(state["total"]) * factor,
+        n=_finite(state["n"], factor) or 0.0,
+        total=_finite(state["total"], factor),
         elapsed=elapsed,
-        rate=float(rate) * factor if rate > 0 else None,
+        rate=_finite(rate, factor) if rate > 0 else None,
         description=str(state["prefix"] or "").rstrip().removesuffix(":"),
         postfix=str(state["postfix"] or ""),
         unit=str(state["unit"]),

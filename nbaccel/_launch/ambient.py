@@ -123,6 +123,14 @@ _SETTINGS: dict[str, _Setting] = {
     "anomaly": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
     "matmul": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
     "determinism": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+    "torch printing": (
+        lambda: dict(vars(torch._tensor_str.PRINT_OPTS)),
+        vars(torch._tensor_str.PRINT_OPTS).update,
+    ),
+    "numpy printing": (
+        lambda: {k: v for k, v in np.get_printoptions().items() if type(v) in (bool, int, str)},
+        lambda options: np.set_printoptions(**options),
+    ),
     "recursion": (sys.getrecursionlimit, sys.setrecursionlimit),
     **{name: _attention_kernel(name) for name in ("flash", "mem_efficient", "math", "cudnn")},
     **{

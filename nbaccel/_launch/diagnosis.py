@@ -1,6 +1,6 @@
 """Judges from the ranks' snapshots whether they are deadlocked, and says why, as pure functions."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -75,9 +75,9 @@ def _is_joining(stack: Iterable[Frame]) -> bool:
     return any(frame.function == "init_process_group" for frame in stack)
 
 
-def _is_stepping(place: Place) -> bool:
+def _is_in(place: Place, functions: Container[str]) -> bool:
     return not isinstance(place, Gone) and any(
-        frame.function in _STEP_FUNCTIONS and sources.is_library(frame.filename) for frame in place
+        frame.function in functions and sources.is_library(frame.filename) for frame in place
     )
 
 
@@ -85,7 +85,7 @@ def explain(places: Mapping[int, Place]) -> str:
     """The message of a deadlock."""
     gone = [rank for rank, place in places.items() if isinstance(place, Gone)]
     waiting = [rank for rank in places if rank not in gone]
-    stepping = [rank for rank in waiting if _is_stepping(places[rank])]
+    stepping = [rank for rank in waiting if _is_in(places[rank], _STEP_FUNCTIONS)]
     if gone:
         headline = f"{name_ranks(waiting)} cannot go on without {name_ranks(gone)}."
     else:
@@ -99,6 +99,8 @@ def explain(places: Mapping[int, Place]) -> str:
             "`with accelerator.join_uneven_inputs([model]):`. To leave a loop early on all ranks, "
             "use `accelerator.set_trigger()` and `check_trigger()`."
         )
+        if any(_is_in(places[rank], {"_pre_forward"}) for rank in stepping):
+            advice += "\nTo run the model on one rank alone, use `accelerator.unwrap_model(model)`."
     elif gone:
         advice += (
             "Is this call under `if accelerator.is_main_process:`? "

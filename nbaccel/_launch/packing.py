@@ -1,8 +1,6 @@
 """Turns values into a parcel: one anonymous file that any number of processes can open."""
 
 import copyreg
-import functools
-import importlib
 import marshal
 import mmap
 import os
@@ -10,7 +8,7 @@ import pickle
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
@@ -18,15 +16,13 @@ import numpy as np
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from nbaccel._launch import memory, paths, unpacking
+from nbaccel._launch import awkward, memory, paths, unpacking
 from nbaccel._launch.descriptors import anonymous_file
 from nbaccel._launch.ledger import Ledger, is_definition
 from nbaccel._launch.unpacking import Contents, LeftBehind, Parcel
 from nbaccel._runtime import handoff, sources
 from nbaccel._runtime.capacity import available_memory
 from nbaccel.errors import TransferError
-
-_Cached = type(functools.lru_cache(len))
 
 
 class _File:
@@ -110,7 +106,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return self.refuse(value, error)
 
     def reduce_definition(self, value: Any) -> Any:
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        return reduced if reduced is NotImplemented else awkward.reduce_wrapper(value) or reduced
 
     def refuse(self, value: Any, error: Exception) -> Any:
         raise _Refusal(value, error)
@@ -121,10 +118,6 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             # cloudpickle may drop the file name, which is how a traceback finds its cell.
             self._filenames.add(value.co_filename)
             return marshal.loads, (marshal.dumps(value),)
-        is_odd_module = kind is not ModuleType and issubclass(kind, ModuleType)
-        if is_odd_module and sys.modules.get(value.__name__) is value:
-            # Such as `torch.backends.cudnn`, which cloudpickle does not take for a module.
-            return importlib.import_module, (value.__name__,)
         if kind is torch.Tensor:
             return self._tensor(value)
         if kind is torch.UntypedStorage or kind is torch.TypedStorage:
@@ -135,13 +128,10 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return kind, (value.filename, value.dtype, value.mode, value.offset, value.shape, order)
         if kind in (np.ndarray, np.memmap) and value.nbytes and not value.dtype.hasobject:
             return unpacking.window, (self._view(value),)
-        if kind is _Cached and value.__module__ == "__main__":
-            return unpacking.cached, (value.__wrapped__, value.cache_parameters())
         if (inner := self.unwrapped(value)) is not value:
             return unpacking.same, (inner,)
-        if issubclass(kind, BaseException) and kind.__reduce__ is BaseException.__reduce__:
-            # Calling the class again fails unless `__init__` takes exactly its `args`.
-            return unpacking.exception, (kind, value.args), vars(value)
+        if reduced := awkward.reduce_instance(value):
+            return reduced
         reducer = self.dispatch_table.get(kind) or copyreg.dispatch_table.get(kind)
         return reducer(value) if reducer else value.__reduce_ex__(5)
 
@@ -199,7 +189,7 @@ class ToRanks(Packer):
     def reduce_definition(self, value: Any) -> Any:
         reduced = super().reduce_definition(value)
         if reduced is NotImplemented or len(reduced) < 3:
-            return reduced  # the rank can import it
+            return reduced  # the rank can import it, or make it again
         self.introduce(value)
         if type(value) is not FunctionType or value.__globals__ is not self.namespace:
             return reduced

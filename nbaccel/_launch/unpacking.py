@@ -203,20 +203,6 @@ def same(value: Any) -> Any:
     return value
 
 
-def cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(function)
-
-
-def exception(kind: type[BaseException], args: tuple[Any, ...]) -> BaseException:
-    try:
-        # Built-in exceptions keep some fields, such as a SyntaxError's line, outside `__dict__`.
-        error = kind(*args) if kind.__module__ == "builtins" else kind.__new__(kind)
-    except TypeError:
-        error = kind.__new__(kind, *args)
-    error.args = args
-    return error
-
-
 def left_behind(path: str, kind: str, reason: str) -> LeftBehind:
     part = LeftBehind(path, kind, reason)
     if (opening := _opening.get(None)) is not None:

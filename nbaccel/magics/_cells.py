@@ -46,10 +46,8 @@ class Notebook:
 
 @dataclass(frozen=True)
 class Begin:
-    editions: Mapping[str, int]
-
     def run(self, rank: Rank, /) -> None:
-        rank.own(Notebook).editions = dict(self.editions)
+        rank.own(Notebook)
         rank.own(Steps)
         regrouping.track_replicated_modules()
         rank.namespace["accelerator"] = Accelerator()
@@ -62,17 +60,21 @@ class Reload:
     editions: Mapping[str, int]
 
     def run(self, rank: Rank, /) -> None:
+        from IPython.extensions.autoreload import superreload
+
         notebook = rank.own(Notebook)
         before, notebook.editions = notebook.editions, dict(self.editions)
         for name, edition in self.editions.items():
             if before.get(name, 0) != edition and name in sys.modules:
-                importlib.reload(sys.modules[name])
+                superreload(sys.modules[name])  # which also renews `from module import name`
 
 
 @dataclass(frozen=True)
 class Cell:
     filename: str
     source: sources.Source
+    flags: int
+    """The kernel's `__future__` imports."""
     submodules: tuple[str, ...]
     outdated: frozenset[str]
     """Names for which the kernel has a later value, which this cell does not need."""
@@ -113,9 +115,9 @@ class Cell:
         shown = isinstance(last, ast.Expr) and not _has_semicolon(self.source, last)
         if shown:
             tree.body.pop()
-        _run(compile_cell(tree, self.filename), namespace, notebook)
+        _run(compile_cell(tree, self.filename, self.flags), namespace, notebook)
         if shown and isinstance(last, ast.Expr):
-            code = compile_cell(ast.Expression(last.value), self.filename)
+            code = compile_cell(ast.Expression(last.value), self.filename, self.flags)
             if (value := _run(code, namespace, notebook)) is not None:
                 notebook.shell.show_result(value)
 
@@ -125,10 +127,10 @@ def _has_semicolon(source: sources.Source, statement: ast.stmt) -> bool:
     return line[statement.end_col_offset :].lstrip().startswith(b";")
 
 
-def compile_cell(tree: ast.Module | ast.Expression, filename: str) -> CodeType:
+def compile_cell(tree: ast.Module | ast.Expression, filename: str, flags: int) -> CodeType:
     mode = "exec" if isinstance(tree, ast.Module) else "eval"
     code: CodeType = compile(
-        tree, filename, mode, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True
+        tree, filename, mode, flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True
     )
     return code
 

@@ -1,6 +1,5 @@
 """Packs the variables that ranks lack, with the parts that they already have as references."""
 
-import sys
 from collections.abc import Callable, Collection, Hashable, Mapping
 from types import ModuleType
 from typing import Any
@@ -27,7 +26,6 @@ class Courier:
         self.sharing, self.ledger = sharing, ledger
         self.as_entered: dict[int, Hashable] = {}
         """By token, how each tensor and model stood when the ranks got it."""
-        self._editions: dict[str, tuple[object, int]] = {}
 
     def deliver(
         self,
@@ -61,23 +59,6 @@ class Courier:
             {t: _fingerprints.of_tensors(self.ledger[t]) for t in tokens.values()}
         )
         return tokens
-
-    def submodules(self, names: Collection[str], attributes: Collection[str]) -> tuple[str, ...]:
-        """Those that the code reaches through a package: `import a.b` binds only `a`."""
-        values = [self.sharing.namespace.get(name) for name in names]
-        found = [value.__name__ for value in values if isinstance(value, ModuleType)]
-        roots = len(found)
-        for package in found:
-            found += [name for each in attributes if (name := f"{package}.{each}") in sys.modules]
-        return tuple(found[roots:])
-
-    def editions(self, modules: Collection[str]) -> dict[str, int]:
-        """For each of the user's modules, a number that changes when the kernel reloads it."""
-        for name in modules:
-            spec = getattr(sys.modules.get(name), "__spec__", None)
-            last, edition = self._editions.get(name, (spec, 0))
-            self._editions[name] = (spec, edition + (spec is not last))
-        return {name: edition for name, (_, edition) in self._editions.items() if edition}
 
 
 class _Order:

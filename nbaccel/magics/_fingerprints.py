@@ -12,8 +12,10 @@ import xxhash
 
 from nbaccel._launch.ledger import is_definition
 
-SMALL = 1 << 18
+SMALL = 1 << 22
 """Bytes. A change inside a larger value is seen only if torch counts it, or the length changes."""
+_SMALL_WEIGHT = 1 << 12
+_PLAIN = frozenset({bool, int, float, str, type(None)})
 _MOST_KEYS = 500
 _WHOLE = object()
 _KEPT_WHOLE = (torch.Tensor, torch.nn.Module, np.ndarray, ModuleType)
@@ -56,10 +58,11 @@ def _is_plain(value: Any) -> bool:
 
 def take(value: Any, named: Container[int], before: Fingerprint | None = None) -> Fingerprint:
     """Parts whose address is in `named` are variables, and have fingerprints of their own."""
-    parts, before = fields(value), before or {}
-    if parts is None:
-        return {_WHOLE: _digest(value, value, named, before.get(_WHOLE))}
-    return {key: _digest(part, value, named, before.get(key)) for key, part in list(parts.items())}
+    parts, before, allowance = fields(value), before or {}, _Allowance()
+    return {
+        key: _digest(part, part is value, named, before.get(key), allowance)
+        for key, part in list(({_WHOLE: value} if parts is None else parts).items())
+    }
 
 
 def changed_keys(before: Fingerprint, now: Fingerprint) -> list[Any] | None:
@@ -68,22 +71,34 @@ def changed_keys(before: Fingerprint, now: Fingerprint) -> list[Any] | None:
     return None if _WHOLE in keys else keys
 
 
-def of_tensors(value: Any) -> Hashable:
+def of_tensors(value: Any, by_content: bool = True) -> Hashable:
     """What changes when a tensor, an array or a model does; `None` for any other value."""
     if isinstance(value, torch.nn.Module):
         tensors = (*value.parameters(), *value.buffers())
-        return (*map(id, value.modules()), *((id(each), _version(each)) for each in tensors))
+        layers = ((id(each), _settings(each)) for each in value.modules())
+        return hash((*layers, *((id(each), of_tensors(each, by_content)) for each in tensors)))
     if isinstance(value, torch.Tensor):
-        is_small = type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided
-        if is_small and not value.is_nested and 0 < value.nbytes <= SMALL:
-            # Writes through `.data` or NumPy are not counted.
-            data = value.detach().resolve_conj().flatten().clone().view(torch.uint8)
-            return _version(value), of_tensors(data.numpy())
+        # Writes through `.data` or NumPy are not counted. A model has too many weights to read all.
+        limit = {torch.Tensor: SMALL, torch.nn.Parameter: _SMALL_WEIGHT}.get(type(value), 0)
+        is_plain = by_content and value.is_cpu and value.layout is torch.strided and limit
+        if is_plain and not (value.is_nested or value.is_quantized) and 0 < value.nbytes <= limit:
+            data = value.detach().resolve_conj().clone(memory_format=torch.contiguous_format)
+            return _version(value), of_tensors(data.view(-1).view(torch.uint8).numpy())
         return _version(value)
     if isinstance(value, np.ndarray):
-        is_small = value.nbytes <= SMALL
+        is_small = by_content and value.nbytes <= SMALL
         return value.shape, value.dtype.str, is_small and xxhash.xxh3_64_intdigest(value.tobytes())
     return None
+
+
+def _settings(layer: Any) -> Hashable:
+    """Its mode, plain attributes, hooks, and a `transformers` model's configuration."""
+    config = getattr(vars(layer).get("config"), "__dict__", {})
+    return tuple(
+        (key, repr(value) if type(value) in _PLAIN else len(value))
+        for key, value in (*vars(layer).items(), *config.items())
+        if type(value) in _PLAIN or key.endswith("_hooks")
+    )
 
 
 def _version(tensor: torch.Tensor) -> Hashable:
@@ -92,10 +107,23 @@ def _version(tensor: torch.Tensor) -> Hashable:
     return 0 if tensor.is_inference() else tensor._version, tensor.requires_grad, tensor.dtype
 
 
-def _digest(value: Any, root: Any, named: Container[int], before: Hashable) -> Hashable:
+@dataclass
+class _Allowance:
+    """How many more bytes of one variable's tensors and arrays may be read."""
+
+    left: int = SMALL
+
+    def take(self, value: Any) -> bool:
+        self.left -= _SMALL_WEIGHT if isinstance(value, torch.nn.Module) else value.nbytes
+        return self.left >= 0
+
+
+def _digest(
+    value: Any, is_root: bool, named: Container[int], before: Hashable, allowance: _Allowance
+) -> Hashable:
     if not (isinstance(before, _Large) and before.address == id(value)):
         try:
-            _Hasher(sink := _Sink(), root is value, named).dump(value)
+            _Hasher(sink := _Sink(), is_root, named, allowance).dump(value)
             return sink.hash.intdigest()
         except Exception:  # too large, or it cannot be pickled, which sending it will report
             pass
@@ -117,8 +145,11 @@ class _Sink:
 class _Hasher(pickle.Pickler):
     _MOST_OBJECTS = 20_000
 
-    def __init__(self, sink: _Sink, is_root: bool, named: Container[int]) -> None:
+    def __init__(
+        self, sink: _Sink, is_root: bool, named: Container[int], allowance: _Allowance
+    ) -> None:
         super().__init__(sink, protocol=5)
+        self._allowance = allowance
         self._named, self._at_root, self._count = named, is_root, 0
 
     def persistent_id(self, value: Any) -> str | None:
@@ -135,4 +166,6 @@ class _Hasher(pickle.Pickler):
             return f"\0{id(value)}"
         if issubclass(kind, np.ndarray) and value.dtype.hasobject:
             return None
-        return f"\0{of_tensors(value)}" if issubclass(kind, _KEPT_WHOLE) else None
+        if not issubclass(kind, _KEPT_WHOLE):
+            return None
+        return f"\0{of_tensors(value, self._allowance.take(value))}"

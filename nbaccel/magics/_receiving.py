@@ -1,5 +1,6 @@
 """A rank's tasks that move variables: taking the kernel's, and giving its own."""
 
+import enum
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from nbaccel._launch.packing import ToKernel
 from nbaccel._launch.rank import Rank
 from nbaccel._launch.unpacking import Parcel
 from nbaccel._runtime import handoff, recovery
+from nbaccel.magics import _fingerprints
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,7 @@ class Give:
 
     names: tuple[str, ...]
     wanted: bool
+    among_others: bool
 
     def run(self, rank: Rank, /) -> Parcel | None:
         # Making a sharded model whole takes every rank.
@@ -116,8 +119,28 @@ class Give:
             return None
         packer = ToKernel(rank.ledger)
         values = {name: rank.namespace[name] for name in self.names if name in rank.namespace}
+        for name, value in values.items():
+            if isinstance(value, type) and not self.among_others:
+                values[name] = _WithAttributes(value)
         packer.add_variables(values)
         return packer.finish() if self.wanted else None
+
+
+@dataclass(frozen=True)
+class _WithAttributes:
+    """A class of the kernel's travels by reference, so one that holds settings needs this."""
+
+    kind: type
+
+    def __reduce__(self) -> Any:
+        fields = _fingerprints.fields(self.kind) or {}
+        data = {k: v for k, v in fields.items() if k[0] != "_" and not hasattr(v, "__get__")}
+        return _edited, (self.kind, {} if issubclass(self.kind, enum.Enum) else data)
+
+
+def _edited(kind: type, changed: Mapping[str, Any]) -> type:
+    _edit(kind, changed, ())
+    return kind
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """The ranks that `%%distributed` keeps running, and what can be asked of them."""
 
+import __future__
+
 import ast
 import itertools
 from collections.abc import Collection, Iterator, Sequence
@@ -10,7 +12,7 @@ import torch
 
 from nbaccel._config import values
 from nbaccel._display.merge import name_ranks
-from nbaccel._launch import ambient, inventory, nodes, supervisor, unpacking, verdicts
+from nbaccel._launch import ambient, nodes, supervisor, unpacking, verdicts
 from nbaccel._launch.diagnosis import Gone, Place
 from nbaccel._launch.group import WorkerGroup
 from nbaccel._launch.ledger import Ledger
@@ -19,7 +21,7 @@ from nbaccel._launch.protocol import Done
 from nbaccel._launch.supervisor import Supervisor
 from nbaccel._runtime import sources
 from nbaccel.errors import ConfigError
-from nbaccel.magics import _cells, _names, _receiving
+from nbaccel.magics import _cells, _modules, _names, _receiving
 from nbaccel.magics._delivery import Courier
 from nbaccel.magics._health import Health
 from nbaccel.magics._sharing import Sharing
@@ -39,7 +41,8 @@ class Code:
         self.source = sources.Source(sources.running_cell(), lines)
         sources.remember({self.filename: self.source})
         tree = ast.parse("".join(lines), self.filename)
-        _cells.compile_cell(tree, self.filename)
+        self.flags = shell.compile.flags & __future__.annotations.compiler_flag
+        _cells.compile_cell(tree, self.filename, self.flags)
         self.usage = _names.analyse(tree)
 
 
@@ -52,11 +55,12 @@ class Session:
         self.group = WorkerGroup(plan, nodes.meet(plan.settings, plan.ranks), Ledger())
         self._courier = Courier(self._sharing, self.group.ledger)
         self.health = Health(self.group, self._sharing)
-        self._editions = self._courier.editions(inventory.take().own)
+        self._reloads = _modules.Editions(shell.extension_manager.loaded)
+        self._editions = self._reloads.now()
         self.last_places: dict[int, Place] = {}
         try:
             with supervisor.attend(self.group) as cell:
-                cell.run(dict.fromkeys(self.group.ranks, _cells.Begin(self._editions)))
+                cell.run(dict.fromkeys(self.group.ranks, _cells.Begin()))
         except BaseException:
             self.group.close()
             raise
@@ -90,7 +94,7 @@ class Session:
         if (now := ambient.capture()) != self._ambient:
             cell.run(dict.fromkeys(free, _receiving.Follow(now)))
             self._ambient = now
-        if (editions := self._courier.editions(inventory.take().own)) != self._editions:
+        if (editions := self._reloads.now()) != self._editions:
             self._editions = editions
             cell.run(dict.fromkeys(free, _cells.Reload(editions)))
 
@@ -100,11 +104,13 @@ class Session:
             self._catch_up(cell)
             sharing.lasting |= usage.later
             self._courier.deliver(cell, ranks, usage.reads, usage.guessed, usage.writes)
-            submodules = self._courier.submodules(usage.reads | usage.guessed, usage.attributes)
+            used = map(sharing.namespace.get, usage.reads | usage.guessed)
+            submodules = _modules.submodules(used, usage.attributes)
             tasks = {
                 rank: _cells.Cell(
                     code.filename,
                     code.source,
+                    code.flags,
                     submodules,
                     sharing.outdated(rank),
                     frozenset(usage.writes),
@@ -141,7 +147,9 @@ class Session:
                     hint = values.suggestion(missing[0], known)
                     raise ConfigError(f"rank {rank} has no variable `{missing[0]}`.{hint}")
             free = [h.rank for h in self.group.handles if h.alive and not h.busy]
-            parcels = cell.run({r: _receiving.Give(tuple(names), r in ranks) for r in free})
+            parcels = cell.run(
+                {r: _receiving.Give(tuple(names), r in ranks, as_list) for r in free}
+            )
             by_rank = []
             for rank in ranks:
                 label = ", ".join(names)
@@ -152,9 +160,7 @@ class Session:
             pulled = {n: [each[n] for each in by_rank] if as_list else by_rank[0][n] for n in names}
             # A placeholder for a whole variable is not worth what the kernel has under that name.
             pulled = {n: v for n, v in pulled.items() if not isinstance(v, unpacking.LeftBehind)}
-            self._sharing.namespace.update(pulled)
-            for rank in self.group.ranks:
-                self._sharing.assigned_in_rank(rank, pulled)
+            self._sharing.take_pulled(pulled, self.group.ranks)
             models = {n: v for n, v in pulled.items() if isinstance(v, torch.nn.Module)}
             if models:
                 tokens = {name: self._courier.enter_parameters(m) for name, m in models.items()}

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from nbaccel.magics import _fingerprints
 from nbaccel.magics._fingerprints import Fingerprint
 
@@ -151,6 +153,24 @@ class Sharing:
     def assigned_in_rank(self, rank: int, names: Iterable[str]) -> None:
         for name in names:
             self._follow(rank, name, None)
+
+    def take_pulled(self, pulled: Mapping[str, Any], ranks: Collection[int]) -> None:
+        """Bind what was pulled, in a way that is no assignment."""
+        # Plain `pickle`, as in `torch.save(model)`, finds a class by its name in `__main__`.
+        modules = [
+            m for v in pulled.values() if isinstance(v, torch.nn.Module) for m in v.modules()
+        ]
+        kinds = {type(each) for each in (*pulled.values(), *modules)}
+        classes = {kind.__qualname__: kind for kind in kinds if kind.__module__ == "__main__"}
+        new = {n: k for n, k in classes.items() if n.isidentifier() and n not in self.namespace}
+        for name, value in {**new, **pulled}.items():
+            # The kernel's own class comes home as itself, and changes to it must still be sent.
+            is_shared = self.namespace.get(name) is value and isinstance(value, type)
+            self.namespace[name] = value
+            if is_shared:
+                self.needs(ranks, name, self.variables_by_address())
+            for rank in ranks:
+                self._follow(rank, name, self._fingerprints.get(name) if is_shared else None)
 
     def _follow(self, rank: int, name: str, fingerprint: Fingerprint | None) -> None:
         self._copies[rank][name] = _Copy(self._stamp(name), fingerprint)

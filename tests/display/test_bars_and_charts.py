@@ -150,3 +150,8 @@ nbaccel.notebook_launcher(work, (), 2)
     text = written.decode()
     assert process.returncode == 0 and text.count("\n") == 1 and text.count("work:") > 1
     assert re.search(r"work: 100%\|█+\| 20/20 \[.*it/s\]\r\n$", text)
+
+
+def test_a_total_that_is_no_number_is_unknown(kernel):
+    cell = kernel.run(as_launch("for _ in nbaccel.tqdm(range(3), total=float('nan')): pass", 1))
+    assert cell.text.startswith("3it")

@@ -62,6 +62,7 @@ def test_the_widget_sets_the_ranks_and_the_bar_and_chart_move(tmp_path, theme):
     ]
     with lab.open_notebook(tmp_path, cells, theme) as notebook:
         notebook.run(0)
+        notebook.wait(0)
         widget = notebook.run(1)
         widget.locator("select").select_option(label="2")
         expect(widget).to_contain_text("num_processes=2")

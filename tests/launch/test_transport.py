@@ -222,3 +222,36 @@ def test_files_left_open_are_flushed_and_exit_handlers_run(kernel):
     """)
     written = [(kernel.cwd / f"{name}.txt").read_text() for name in ("kept", "exit", "late")]
     assert written == ["buffered", "handler", "thread"]
+
+
+def test_decorated_functions_and_properties_travel(kernel):
+    kernel.run("""
+        import functools
+        @torch.compile(backend=lambda graph, _: lambda *args: [graph(*args)[0] + 100])
+        def compiled(x): return x * 2
+        @functools.singledispatch
+        def describe(value): return "any"
+        describe.register(int, lambda value: "int")
+        class Lazy:
+            @functools.cached_property
+            def value(self): return 3
+        def use(): return compiled(torch.ones(1)).item(), describe(1), describe(""), Lazy().value
+    """)
+    assert kernel.value("notebook_launcher(use)") == (102, "int", "any", 3)
+
+
+def test_a_parametrized_model_and_a_scheduler_make_the_round_trip(kernel):
+    cell = kernel.run("""
+        normed = nn.utils.parametrizations.weight_norm(nn.Linear(4, 1))
+        optimizer = torch.optim.SGD(normed.parameters(), lr=0.1)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        def fit(prepare):
+            model, *rest = prepare(normed, optimizer, scheduler)
+            epoch(model, rest[0], [data[:8]])
+            rest[1].step()
+            return model
+        back = notebook_launcher(lambda: fit(Accelerator().prepare), (), 2)
+        fit(lambda *parts: parts)
+    """)
+    assert cell.stream() == ""
+    assert kernel.value("torch.allclose(back.weight, normed.weight)")

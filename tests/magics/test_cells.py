@@ -1,5 +1,6 @@
 """`%%distributed` cells, and the commands around them."""
 
+import os
 import re
 
 import psutil
@@ -158,3 +159,14 @@ def test_a_typo_gets_a_suggestion(kernel):
     for magic in ("%%distributed?", "%nbaccel?"):
         reply = kernel.client.execute(magic, reply=True, timeout=60)["content"]
         assert "--mixed-precision" in reply["payload"][0]["data"]["text/plain"]
+
+
+def test_autoreload_and_future_imports_reach_the_ranks(new_kernel):
+    kernel = new_kernel()
+    (file := kernel.cwd / "edited.py").write_text("def answer(): return 1")
+    kernel.run("from __future__ import annotations\n%load_ext nbaccel\n%load_ext autoreload")
+    kernel.run("%autoreload 2\nfrom edited import answer")
+    kernel.run("%%distributed\ndef typed(x: NotDefined): return answer()")
+    file.write_text("def answer(): return 22")
+    os.utime(file, (0, file.stat().st_mtime + 2))
+    assert kernel.on_ranks("typed(0)") == [kernel.value("answer()")] == [22]

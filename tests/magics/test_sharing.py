@@ -51,7 +51,7 @@ def test_each_rank_has_its_own_history(kernel):
         ("opts = {'a': 0, 'b': 0, 'c': 0}; opts.clear(); opts[0] = 0", "opts[1] = 0", "len(opts)"),
         ("sizes = [1]", "sizes[0] = 2", "sizes[0]"),
         ("t = torch.ones(1)", "t.data.mul_(2)", "t.item()"),
-        ("t = torch.ones(10**6)", "t.mul_(2)", "t[-1].item()"),
+        ("t = torch.ones(10**7)", "t.mul_(2)", "t[-1].item()"),
         ("import numpy; a = numpy.ones(3)", "a[1] = 2", "int(a[1])"),
         ("import pandas; f = pandas.DataFrame({'a': [1]})", "f['a'] *= 2", "int(f.a[0])"),
         (
@@ -59,6 +59,9 @@ def test_each_rank_has_its_own_history(kernel):
             "nn.init.constant_(m.bias, 2)",
             "m.bias.item()",
         ),
+        ("m = nn.Linear(1, 1); nn.init.ones_(m.bias)", "m.bias.data.mul_(2)", "m.bias.item()"),
+        ("m = nn.Sequential(nn.Dropout(1))", "m[0].p = 2", "m[0].p"),
+        ("m = nn.Sequential(nn.Dropout())", "m.eval()", "2 - m[0].training"),
         ("class C: lr = 1\nc = C()", "C.lr = 2", "c.lr"),
         ("inner = {'k': 1}; outer = [inner]", "inner['k'] = 2", "outer[0]['k']"),
     ],
@@ -180,3 +183,27 @@ def test_deleting_a_variable_frees_it_on_each_side(kernel):
     kernel.run("del t")
     assert kernel.value("watch()") is None
     assert kernel.on_ranks("mine()") == [None, None]
+
+
+def test_changing_a_models_mode_in_the_kernel_keeps_the_ranks_weights(kernel):
+    kernel.run("model, optimizer, loader = build(12)")
+    kernel.run("%%distributed\nepoch(model, optimizer, loader)")
+    kernel.run("model.eval()")
+    assert (
+        kernel.on_ranks("model.training, distance(model, in_one_process(12, 1))")
+        == [(False, 0)] * 2
+    )
+
+
+def test_a_class_of_settings_can_be_pulled_and_is_still_followed(kernel):
+    kernel.run("class CFG: lr = best = 1")
+    kernel.run("%%distributed\nCFG.best = 5 + rank()")
+    kernel.run("%nbaccel pull CFG\nCFG.lr = 2")
+    assert kernel.value("CFG.best") == 5
+    assert kernel.on_ranks("CFG.lr, CFG.best") == [(2, 5), (2, 6)]
+
+
+def test_a_model_whose_class_is_the_ranks_can_be_saved_after_a_pull(kernel):
+    kernel.run("%%distributed\nclass Theirs(nn.Linear): pass\nmodel = Theirs(1, 1)")
+    kernel.run("%nbaccel pull model\ntorch.save(model, 'pulled.pt')")
+    assert kernel.value("type(torch.load('pulled.pt', weights_only=False)) is Theirs")

@@ -77,9 +77,7 @@ def open_notebook(folder, sources, theme="Light", height=1400):
                 page.set_default_timeout(PATIENCE * 1000)
                 page.goto(f"http://127.0.0.1:{port}/doc/tree/demo.ipynb?token={token}")
                 try:
-                    expect(
-                        page.locator('.jp-Notebook-ExecutionIndicator[data-status="idle"]')
-                    ).to_be_attached()
+                    expect(page.locator("#jp-main-statusbar")).to_contain_text("(ipykernel) | Idle")
                     yield Notebook(page)
                 finally:
                     page.screenshot(path=folder / "last.png")
