@@ -74,6 +74,9 @@ class DataParallel(Strategy):
             replica.adopt_bucket_order(order)
         super().load_state_dict(state, parameters)
 
+    def track(self, prepared: Sequence[nn.Module]) -> None:
+        self._replicas = [r for r in map(models.route_of, prepared) if isinstance(r, Replica)]
+
     def clear(self) -> None:
         self._replicas.clear()
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import nn
-from torch.distributed import HashStore  # type: ignore[attr-defined]
+from torch.distributed import HashStore
 
 from nbaccel._engine.strategy import Context, Strategy
 from nbaccel._runtime.communicator import TorchCommunicator

@@ -26,7 +26,7 @@ class ModelState:
         # Each key gets a detached tensor of its own, and these kinds have no address to compare.
         first: dict[int, str] = {}
         for key, value in self.module.named_parameters(remove_duplicate=False):
-            if (value.is_xla or is_dtensor(value)) and key in state:
+            if (value.device.type == "xla" or is_dtensor(value)) and key in state:
                 state[key] = state[first.setdefault(id(value), key)]
         return state
 

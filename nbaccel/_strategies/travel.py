@@ -1,11 +1,13 @@
 """Lets a sharded model go back to the kernel as the ordinary model that it was."""
 
 import copyreg
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -49,32 +51,37 @@ class Porter:
 
     def __init__(self, communicator: Communicator, strategy: str) -> None:
         self._communicator = communicator
-        self._joins: list[Callable[[], Tensor] | None] = []
+        self._numbers = itertools.count()
+        self._joins: WeakValueDictionary[int, Callable[[], Tensor]] = WeakValueDictionary()
+        self._kept: list[object] = []
+        """In a launch, a rank has to keep its shards until the others have returned."""
         recovery.cannot_regroup(self, strategy)
 
     def carry(self, parameter: Tensor, join: Join) -> None:
+        number, own = next(self._numbers), partial(join, parameter)
+        self._joins[number] = own
         if _launch is not None:
             _launch.porter = self
-        self._joins.append(partial(join, parameter))
-        number = len(self._joins) - 1
+            self._kept.append(own)
 
         def reduce() -> tuple[Any, ...]:
+            values = self._round(number, own)[number]
             is_kept = _launch is None or _launch.keeps_result
-            values = join(parameter) if self._joins[number] is None else self._round(number)[number]
             return nn.Parameter, (values if is_kept else torch.empty(0), parameter.requires_grad)
 
         handoff.travels_as(parameter, reduce)
 
     def clear(self) -> None:
-        self._joins = [None] * len(self._joins)
+        self._kept.clear()
 
     def help_others(self) -> None:
-        while any(self._joins) and self._round(None):
+        while self._kept and self._round(None, None):
             pass
 
-    def _round(self, wanted: int | None) -> dict[int, Tensor]:
+    def _round(self, wanted: int | None, own: Callable[[], Tensor] | None) -> dict[int, Tensor]:
+        """Join what any rank asks for. `own` joins the parameter that this one has `wanted`."""
         asked = {n for n in self._communicator.exchange(_CALL, wanted) if n is not None}
-        return {number: join() for number in sorted(asked) if (join := self._joins[number])}
+        return {n: own() if own and n == wanted else self._joins[n]() for n in sorted(asked)}
 
 
 @contextmanager

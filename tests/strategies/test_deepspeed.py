@@ -57,6 +57,8 @@ def after_a_failed_window(stage, folder):
     words, labels = next(iter(training.loader))
     with pytest.raises(ZeroDivisionError), training.accelerator.accumulate(training.model):
         training.accelerator.backward(cross_entropy(training.model(words), labels))
+        with pytest.warns(UserWarning, match="in the middle of an update"):
+            training.accelerator.save_state(folder / f"midway{stage}")
         raise ZeroDivisionError
     return training.run().weights()
 
@@ -78,6 +80,10 @@ def with_state_from_before(stage, folder):
     model, optimizer, _ = plain_training(epochs=1)
     optimizer.zero_grad()
     return loops.Training(model, lambda _: optimizer, **zero(stage)).run(1).weights()
+
+
+def compiled(stage, folder):
+    return loops.Training(dynamo_backend="aot_eager", **zero(stage)).run().weights()
 
 
 def batch_norm_in_bf16(stage, folder):
@@ -103,11 +109,12 @@ def refusals(stage, folder):
         accelerator.prepare(support.adam(model))
     with pytest.raises(ConfigError, match="Adafactor needs each weight's shape"):
         accelerator.prepare(model, torch.optim.Adafactor(model.parameters()))
-    model, _ = accelerator.prepare(model, support.adam(model))
+    model, first = accelerator.prepare(model, support.adam(model))
     with pytest.raises(ConfigError, match="clips all gradients together"):
         accelerator.clip_grad_norm_(model.head.parameters(), 1.0)
-    with pytest.raises(ConfigError, match="one optimizer"):
-        accelerator.prepare(other := support.build(), support.adam(other))
+    accelerator.prepare(other := support.build(), support.adam(other))
+    with pytest.raises(ConfigError, match="one optimizer, the last that was prepared"):
+        first.step()
     with pytest.raises(ConfigError, match="no fp16 on the CPU"):
         Accelerator(mixed_precision="fp16", **zero(stage))
     return accelerator.state.deepspeed_plugin.deepspeed_config
@@ -115,7 +122,7 @@ def refusals(stage, folder):
 
 CASES = (
     *(from_the_json, scheduled_by_a_callable, after_a_failed_window, through_a_method),
-    *(with_state_from_before, batch_norm_in_bf16, beside_a_frozen_model, refusals),
+    *(with_state_from_before, compiled, batch_norm_in_bf16, beside_a_frozen_model, refusals),
 )
 
 
@@ -148,6 +155,7 @@ def test_the_jsons_optimizer_scheduler_and_clipping_train_and_resume(results, st
         "after_a_failed_window",
         "through_a_method",
         "with_state_from_before",
+        "compiled",
     ],
 )
 def test_training_matches_one_process(results, stage, case):

@@ -105,6 +105,18 @@ def test_the_widgets_choice_trains_over_cells_and_is_pulled_whole(new_kernel, st
         support.assert_same_weights(model.state_dict(), expected)
         """
     )
+    rebuild = """
+        %%distributed
+        net = support.build()
+        net, optimizer = accelerator.prepare(net, support.adam(net))
+        accelerator.backward(net(support.dataset().tensors[0]).sum())
+        optimizer.step()
+        built.append(weakref.ref(net))
+        """
+    kernel.run("%%distributed\nimport weakref\nbuilt = []")
+    for _ in range(3):
+        kernel.run(rebuild)
+    kernel.run("%%distributed\nassert built[0]() is None")
     stuck = kernel.fail("%%distributed\nif accelerator.is_main_process: training.run(1)")
     assert "%nbaccel restart" in stuck.traceback
 

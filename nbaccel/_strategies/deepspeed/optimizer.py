@@ -16,6 +16,11 @@ from nbaccel._strategies.deepspeed.partitions import Group, Layout, ZeroOptimize
 from nbaccel._strategies.shards import Stored
 from nbaccel.errors import ConfigError
 
+ONE_OPTIMIZER = (
+    "DeepSpeed trains with one optimizer, the last that was prepared. Put the parameters in "
+    "groups of one, or use FSDP."
+)
+
 
 class ZeroOptimizer(Optimizer):
     """Its groups are those of the optimizer inside, whose parameters are now flat partitions.
@@ -31,7 +36,7 @@ class ZeroOptimizer(Optimizer):
         self.param_groups = self.inner.param_groups
         self._nbaccel_state = ZeroOptimizerState(self.inner, layout, groups)
         self.trained = set(layout.masters)
-        self.overflowed = self._has_gradients = self._is_given_up = False
+        self.overflowed = self.is_replaced = self._has_gradients = self._is_given_up = False
         self._is_reduced = True
         self._factor = 1.0
         self._bound: float | None = None
@@ -81,6 +86,8 @@ class ZeroOptimizer(Optimizer):
                     gradient.clamp_(-self._bound * later, self._bound * later)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        if self.is_replaced:
+            raise ConfigError(ONE_OPTIMIZER)
         if closure is not None:
             raise ConfigError("DeepSpeed does not support step(closure).")
         if self._has_gradients and not self._is_given_up:

@@ -23,7 +23,7 @@ from nbaccel._runtime import handoff, nested
 from nbaccel._runtime.communicator import Communicator
 from nbaccel._strategies import shards, state, travel
 from nbaccel._strategies.deepspeed import config, partitions
-from nbaccel._strategies.deepspeed.optimizer import SelfStepping, ZeroOptimizer
+from nbaccel._strategies.deepspeed.optimizer import ONE_OPTIMIZER, SelfStepping, ZeroOptimizer
 from nbaccel._strategies.deepspeed.plugin import DeepSpeedPlugin, DummyOptim, DummyScheduler
 from nbaccel._strategies.sharding import Sharding, has_statistics
 from nbaccel.errors import ConfigError
@@ -153,11 +153,8 @@ class DeepSpeed(Sharding):
     def _trained_model(self, parts: Parts) -> nn.Module | None:
         if not parts.optimizers:
             return None
-        if len(parts.optimizers) > 1 or self._optimizer is not None:
-            raise ConfigError(
-                "DeepSpeed trains with one optimizer. Put the parameters in groups of one, or use "
-                "FSDP. To start again with another, call accelerator.free_memory() first."
-            )
+        if len(parts.optimizers) > 1:
+            raise ConfigError(ONE_OPTIMIZER)
         [optimizer] = parts.optimizers
         if (kind := type(optimizer).__name__) in _NEED_SHAPES:
             raise ConfigError(f"{kind} needs each weight's shape, which ZeRO flattens. Use FSDP.")
@@ -184,7 +181,9 @@ class DeepSpeed(Sharding):
             arguments["optimizer"] = optimizer
             earlier = optimizer.state_dict() if optimizer.state else None
         route, layout = self._start(model, chosen, parts, **arguments)
-        self._config.values.update(chosen.values)
+        self.plugin.deepspeed_config = chosen.values
+        if self._optimizer is not None:
+            self._optimizer.is_replaced = True  # as when a cell is run again
         self._optimizer = parts.optimizers[0] = ZeroOptimizer(layout, groups, self.communicator)
         route.optimizer = self._optimizer
         if earlier is not None:

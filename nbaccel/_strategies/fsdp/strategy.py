@@ -87,13 +87,20 @@ class FullySharded(Sharding):
                 f"A part of this {type(model).__name__} is sharded already. Prepare the outermost "
                 "model once, after wrapping it (with peft, say) and tying its weights."
             )
-        self._units += [module for module in model.modules() if isinstance(module, FSDPModule)]
-        for parameter in model.parameters():
-            if is_dtensor(parameter):
-                self.porter.carry(parameter, self._join)
-            else:
-                self._whole.add(parameter)
+        for parameter in filter(is_dtensor, model.parameters()):
+            self.porter.carry(parameter, self._join)
+        self._watch(model)
         return models.with_precision(model, self.precision)
+
+    def track(self, prepared: Sequence[nn.Module]) -> None:
+        self._units, self._whole = [], set()
+        for model in prepared:
+            self._watch(handoff.plain(model))
+
+    def _watch(self, model: nn.Module) -> None:
+        self._units += [module for module in model.modules() if isinstance(module, FSDPModule)]
+        # A block that is gathered shows ordinary parameters too, which no optimizer holds.
+        self._whole.update(p for p in model.parameters() if not is_dtensor(p))
 
     def _shard(self, model: nn.Module) -> None:
         options = self._options = self._read_options()  # peft's recipes edit the plugin late.
@@ -211,11 +218,6 @@ class FullySharded(Sharding):
             parameter.grad = None if gradient is None else torch.zeros_like(parameter)
             if parameter.grad is not None:
                 local(parameter.grad).copy_(gradient)
-
-    def clear(self) -> None:
-        super().clear()
-        self._units.clear()
-        self._whole.clear()
 
     def full_state_dict(self, model: nn.Module) -> dict[str, Any]:
         self.communicator.barrier("get_state_dict()")

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 import torch_xla
 from torch import Tensor
-from torch.distributed import FileStore, PrefixStore, TCPStore  # type: ignore[attr-defined]
+from torch.distributed import FileStore, PrefixStore, TCPStore
 from torch_xla.core import xla_model
 
 from nbaccel._runtime import groups, recovery
@@ -29,12 +29,13 @@ _OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp
 class HostCommunicator(Communicator):
     """Has a gloo group outside torch's registry, which holds one rank for a whole process."""
 
+    _group: Any
+
     def __init__(self, topology: Topology, device: torch.device) -> None:
         super().__init__(topology, device)
         with _store(topology, device) as store:
-            self._group: Any = dist.ProcessGroupGloo(
-                store, topology.rank, topology.world_size, groups.TIMEOUT
-            )
+            place = topology.rank, topology.world_size
+            self._group = dist.ProcessGroupGloo(store, *place, groups.TIMEOUT)
             groups.wait(self._group.barrier())
         groups.unregistered.add(self._group)
         recovery.cannot_regroup(self, "XLA")

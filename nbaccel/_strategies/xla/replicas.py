@@ -41,7 +41,8 @@ def run(chip: int, chips: Chips, serve: Serve) -> None:
         try:
             place, device = _take(core, chips)
             topology.assign(place)
-            outcome.set_result(serve(core, place, device))
+            serve(core, place, device)
+            outcome.set_result(None)
         except BaseException as error:
             outcome.set_exception(error)
 
