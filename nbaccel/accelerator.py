@@ -20,6 +20,7 @@ from nbaccel._engine.accumulation import Accumulation
 from nbaccel._engine.options import GradientAccumulationPlugin, ProjectConfiguration
 from nbaccel._engine.preparing import Preparer
 from nbaccel._engine.process import Process
+from nbaccel._engine.roster import Roster
 from nbaccel._engine.run import Run
 from nbaccel._engine.strategy import Context
 from nbaccel._runtime import collectives, handoff
@@ -126,10 +127,12 @@ class Accelerator(Process):
         self.state = AcceleratorState._of(self._strategy)
         self.gradient_state = Accumulation(self._strategy, accumulating)
         self._run = Run(self._strategy, self.gradient_state, self.project_configuration)
+        self._roster = Roster(self._run)
 
         once = step_scheduler_once_per_update or self.split_batches
         self._preparer = Preparer(
             self._run,
+            self._roster,
             self.dataloader_config,
             (1 if once else self.num_processes) if step_scheduler_with_optimizer else None,
             functools.partial(seeding.synchronize, communicator, self.rng_types),
@@ -154,7 +157,7 @@ class Accelerator(Process):
     def _keeper(self) -> "Keeper":
         from nbaccel._checkpoint.keeper import Keeper
 
-        return Keeper(self._run)
+        return Keeper(self._run, self._roster)
 
     @functools.cached_property
     def _trackers(self) -> "Trackers":
@@ -195,6 +198,14 @@ class Accelerator(Process):
     @property
     def dispatch_batches(self) -> bool | None:
         return self.dataloader_config.dispatch_batches
+
+    @property
+    def use_seedable_sampler(self) -> bool:
+        return self.dataloader_config.use_seedable_sampler
+
+    @property
+    def non_blocking(self) -> bool:
+        return self.dataloader_config.non_blocking
 
     @property
     def even_batches(self) -> bool:
@@ -294,6 +305,8 @@ class Accelerator(Process):
         accelerator.backward(loss, weight=(labels != -100).sum())
         ```
         """
+        if not self._roster.is_settled:
+            self._roster.settle()
         self.gradient_state.backward(loss, weight, **kwargs)
 
     def accumulate(self, *models: nn.Module) -> AbstractContextManager[None]:

@@ -13,9 +13,9 @@ from torch.utils.hooks import RemovableHandle
 from nbaccel._checkpoint import export, fitting, foreign, numbered, reader, store, writer
 from nbaccel._checkpoint.ranks import Ranks
 from nbaccel._checkpoint.restore import Restore, Step
+from nbaccel._engine.roster import Roster, kind_of
 from nbaccel._engine.run import Run
 from nbaccel._runtime import handoff, rng
-from nbaccel._runtime.recovery import Stateful
 from nbaccel._strategies import shards, state
 from nbaccel.errors import CheckpointError, ConfigError
 
@@ -25,9 +25,8 @@ Folder = str | os.PathLike[str]
 class Keeper:
     """Knows what belongs in a checkpoint of one run."""
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self._objects: list[Stateful] = []
+    def __init__(self, run: Run, roster: Roster) -> None:
+        self._run, self._roster = run, roster
         # `RemovableHandle` refers to these weakly, which a plain dict does not allow.
         self._save_hooks: OrderedDict[int, Callable[..., None]] = OrderedDict()
         self._load_hooks: OrderedDict[int, Callable[..., None]] = OrderedDict()
@@ -39,7 +38,9 @@ class Keeper:
                     f"Argument {position}, a {type(obj).__name__}, cannot be checkpointed: "
                     "it needs both a state_dict() and a load_state_dict() method."
                 )
-        self._objects.extend(objects)
+        self._roster.expect(kind_of("objects", obj) for obj in objects)
+        for obj in objects:
+            self._roster.add("objects", obj, obj)
 
     def register_save_state_pre_hook(self, hook: Callable[..., None]) -> RemovableHandle:
         return _register(self._save_hooks, hook)
@@ -97,6 +98,10 @@ class Keeper:
                 "weights and any other state. Leave the argument out."
             )
         ranks, project = self._ranks("save_state()"), self._run.project
+        self._roster.settle()
+        if len(set(ranks.together(lambda: len(self._run.loaders)))) == 1:
+            for loader in self._run.loaders:
+                loader.realign()
         if not project.automatic_checkpoint_naming:
             folder = _given(output_dir, "save_state")
             writer.write(folder, ranks, self._collect)
@@ -129,7 +134,7 @@ class Keeper:
             "scaler": run.scaler.state_dict() if run.scaler is not None else None,
         }
         own = {
-            **_numbered("object", [obj.state_dict() for obj in self._objects]),
+            **_numbered("object", [obj.state_dict() for obj in run.objects]),
             **_numbered("loader", [loader.state_dict() for loader in run.loaders]),
             "accumulation": run.accumulation.state_dict(),
             "random": rng.capture(run.device),
@@ -150,6 +155,7 @@ class Keeper:
             raise ConfigError(f"map_location={location!r} is neither 'cpu' nor 'on_device'.")
         _refuse_others("load_state", options, "strict", "assign")
         ranks = self._ranks("load_state()")
+        self._roster.settle()
         folder = Path(ranks.together(lambda: self._find(input_dir))[ranks.me.rank])
         native = store.has_checkpoint(folder)
         tokens = ranks.together(lambda: reader.finish_save(folder, ranks) if native else None)
@@ -162,7 +168,7 @@ class Keeper:
             kind = reader.NativeCheckpoint if native else foreign.AccelerateCheckpoint
             saved = kind(folder, self._run.device, trusted=trusted)
             restore = Restore(self._run, saved, str(folder))
-            rest = [*restore.optimizers(), *restore.objects(self._objects), *restore.position()]
+            rest = [*restore.optimizers(), *restore.objects(), *restore.position()]
             # Last, since a hook changes the models that it takes care of.
             models = list(self._run.models)
             for hook in list(self._load_hooks.values()):

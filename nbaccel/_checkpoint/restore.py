@@ -13,7 +13,6 @@ from nbaccel._checkpoint.foreign import AccelerateCheckpoint
 from nbaccel._checkpoint.reader import Saved
 from nbaccel._engine.run import Run
 from nbaccel._runtime import rng
-from nbaccel._runtime.recovery import Stateful
 from nbaccel._strategies import state
 from nbaccel._strategies.shards import Stored, is_dtensor, is_sharded
 from nbaccel.errors import CheckpointError
@@ -48,7 +47,8 @@ class Restore:
         if self._run.scaler is not None and (scaler := self._optional("scaler")):
             yield partial(self._run.scaler.load_state_dict, scaler)
 
-    def objects(self, objects: Sequence[Stateful]) -> Iterator[Step]:
+    def objects(self) -> Iterator[Step]:
+        objects = self._run.objects
         if (saved := self._count("object")) != len(objects):
             raise CheckpointError(
                 f"{self._where} holds {saved} registered objects, and {len(objects)} are "

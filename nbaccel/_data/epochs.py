@@ -21,6 +21,10 @@ class Epochs:
         return [part for part in found if callable(getattr(type(part), "set_epoch", None))]
 
     @property
+    def are_followed(self) -> bool:
+        return bool(self._followers())
+
+    @property
     def number(self) -> int:
         """That of the running pass, or else of the next."""
         for part in self._followers():

@@ -10,12 +10,13 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from nbaccel._data import loops, randomness
+from nbaccel._data import loops, order, randomness
 from nbaccel._data.epochs import Epochs
 from nbaccel._data.loops import Loop, Step
 from nbaccel._data.options import DataLoaderConfiguration
 from nbaccel._data.randomness import Host
 from nbaccel._data.reading import Reader, Start, length_of
+from nbaccel._runtime import recovery
 from nbaccel._runtime.communicator import Communicator
 from nbaccel.errors import ConfigError
 
@@ -37,13 +38,17 @@ class _Place:
     ahead: deque[tuple[Host, list[Any]]] = field(default_factory=deque)
     """The generators' states before each batch that is loaded and not yet given."""
 
+    @property
+    def progress(self) -> tuple[int, bool]:
+        return self.steps, self.at_end
+
 
 class PreparedLoader(DataLoader[Any]):
     """Gives this rank its share of a loader's batches. Other attributes are that loader's."""
 
     _OWN = frozenset(
         ("_reader", "_feed", "_on_start", "_epochs", "_place", "_resumes", "_loop", "_born")
-    )
+    ) | {"_is_open", "_was_loaded", "_in_doubt"}
 
     def __init__(
         self,
@@ -60,6 +65,8 @@ class PreparedLoader(DataLoader[Any]):
         self._resumes = False
         self._loop: Loop | None = None
         self._born = loops.here().backward_passes
+        self._is_open = self._was_loaded = self._in_doubt = False
+        recovery.on_failure(self._after_failure)
 
     def _nbaccel_plain(self) -> DataLoader[Any]:
         return self._reader.loader
@@ -106,6 +113,9 @@ class PreparedLoader(DataLoader[Any]):
     def batches(self, skip: int | None = None) -> Iterator[Any]:
         """One pass, without its first `skip` steps; by default, those of a loaded checkpoint."""
         here, reader = loops.here(), self._reader
+        # Any other pass is the same at every epoch number, and one rank may take it alone.
+        if self._in_doubt and (self._was_loaded or self._epochs.are_followed):
+            self.realign()
         resumed = self._resumed(skip)
         self._close(here)
         if skip == 0 and resumed is not None and resumed.at_end:
@@ -114,6 +124,28 @@ class PreparedLoader(DataLoader[Any]):
         if resumed is None and self._on_start is not None:
             self._on_start()
         yield from self._pass(here, resumed, skip and skip * reader.rules.per_round)
+
+    def _after_failure(self) -> None:
+        self._close(loops.here())
+        self._loop, self._in_doubt = None, True
+
+    def realign(self) -> None:
+        """After a failure, go on as the rank that had come furthest. Every rank calls this."""
+        if not self._in_doubt:
+            return
+        place = self._place
+        at = (None, None) if place is None else ((place.epoch, place.skip), place.progress)
+        mine = (self._epochs.number, self._resumes, *at)
+        told = self._reader.communicator.exchange(order.CALL, mine)
+        epochs, resumes, beginnings, progress = zip(*told, strict=True)
+        self._in_doubt, self._resumes = False, all(resumes)
+        if max(epochs) != self._epochs.number:
+            self._epochs.expect(max(epochs))
+        if place is None or len(set(beginnings)) > 1:
+            self._place, self._resumes = None, False
+        elif max(progress) != place.progress:
+            place.steps, place.at_end = max(progress)
+            place.ahead.clear()
 
     def _resumed(self, skip: int | None) -> _Place | None:
         place, self._resumes = self._place if self._resumes else None, False
@@ -133,7 +165,7 @@ class PreparedLoader(DataLoader[Any]):
         self.set_epoch(place.epoch)
         length = None if length_of(reader.loader) is None else reader.steps(self._position(place))
         loop = Loop(length, reader.interleaved)
-        self._place, self._loop = place, loop
+        self._place, self._loop, self._is_open = place, loop, True
         trained_before = here.backward_passes
         coming: deque[Step] = deque()
         try:
@@ -158,7 +190,8 @@ class PreparedLoader(DataLoader[Any]):
             here.leave(loop)
 
     def _close(self, here: loops.Loops) -> None:
-        if self._loop is not None and self._loop.running:
+        if self._loop is not None and self._is_open:
+            self._is_open = False
             here.leave(self._loop)
             self._epochs.expect(self._epochs.begun + 1)
 
@@ -241,7 +274,7 @@ class PreparedLoader(DataLoader[Any]):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next pass go on from `state`."""
-        self._loop = None
+        self._loop, self._was_loaded, self._in_doubt = None, True, False
         self._reader.restart_workers()
         self._epochs.expect(state["epoch"])
         randomness.set_states(self._generators(), state["generators"])

@@ -60,22 +60,31 @@ def gather_for_metrics(communicator: Communicator, value: Any, as_objects: bool 
     ranks = (steps[-1] if here.current else Step()).ranks
 
     def is_leaf(part: Any) -> bool:
-        return (as_objects and isinstance(part, list)) or rows.lists_samples(part, size)
+        is_list = isinstance(part, list) and (as_objects or id(part) in proven)
+        return is_list or rows.lists_samples(part, size)
+
+    def described() -> dict[str, Any]:
+        # Tensors go by the device's own route, which needs every rank.
+        return {
+            path: collectives.form_of(leaf, communicator.device)
+            if isinstance(leaf, Tensor) and ranks is None
+            else nested.on_host(leaf)
+            for path, leaf in nested.by_path(value, is_leaf).items()
+        }
 
     size = layout.size if here.current else None
-    leaves = nested.by_path(value, is_leaf)
-    # Tensors go by the device's own route, which needs every rank.
-    mine = {
-        path: collectives.form_of(leaf, communicator.device)
-        if isinstance(leaf, Tensor) and ranks is None
-        else nested.on_host(leaf)
-        for path, leaf in leaves.items()
-    }
+    proven: set[int] = set()
     exchange = partial(communicator.exchange, _CALL)
     if ranks is not None:
         exchange = partial(communicator.exchange_among, ranks)
-    layouts, told = zip(*exchange((layout, mine)), strict=True)
+    layouts, told = zip(*exchange((layout, described())), strict=True)
+    if any(each.keys() != told[0].keys() for each in told):
+        # A list of samples can look like a batch's fields by chance, and another rank's shows it.
+        lists = nested.by_path(value, lambda part: isinstance(part, list))
+        proven.update(id(part) for path, part in lists.items() if any(path in t for t in told))
+        told = tuple(exchange(described()))
     collectives.require_same_paths(_CALL, told)
+    leaves = nested.by_path(value, is_leaf)
     done = {}
     for path in told[0]:
         parts = [each[path] for each in told]

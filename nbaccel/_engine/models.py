@@ -55,6 +55,10 @@ class _Prepared:
     __slots__ = ("_nbaccel_route",)
     _nbaccel_route: Route
 
+    def __new__(cls, /, *args: Any, **kwargs: Any) -> Any:
+        # `type(model)(...)`, as in a slice of a `Sequential`, builds a model that is not prepared.
+        return cls.__bases__[1](*args, **kwargs)
+
     def _nbaccel_plain(self) -> nn.Module:
         return self._nbaccel_route.model
 

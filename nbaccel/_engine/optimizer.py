@@ -32,7 +32,6 @@ class PreparedOptimizer(Optimizer):
         self.optimizer = optimizer
         self._slot, self._updates = Slot(optimizer), accumulation.updates
         self._accumulation, self._precision = accumulation, precision
-        self._updates.slots.append(self._slot)
         self.calls = 0
         """How often `step` has been called."""
         self.last_loop: loops.Loop | None = None

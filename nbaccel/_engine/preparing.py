@@ -16,6 +16,7 @@ from nbaccel._data.loader import PreparedLoader
 from nbaccel._data.options import DataLoaderConfiguration
 from nbaccel._engine import models
 from nbaccel._engine.optimizer import PreparedOptimizer
+from nbaccel._engine.roster import Roster
 from nbaccel._engine.run import Run
 from nbaccel._engine.scheduler import PreparedScheduler
 from nbaccel._engine.strategy import Parts
@@ -37,12 +38,11 @@ def _role(value: Any) -> str | None:
 @dataclass
 class Preparer:
     run: Run
+    roster: Roster
     loading: DataLoaderConfiguration
     scheduler_steps: int | None
     """How far a scheduler advances for each update; `None`: once for each call."""
     on_epoch_start: Callable[[], None] | None = None
-    _done: dict[int, tuple[Any, Any]] = field(default_factory=dict)
-    """Each object, prepared or as it was given, and what it was prepared as."""
     _successors: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
     """The parameter that a strategy has put in the place of each one that it replaced."""
 
@@ -50,12 +50,15 @@ class Preparer:
         self, values: Sequence[Any], placements: Sequence[bool], role: str | None = None
     ) -> list[Any]:
         new: dict[str | None, dict[int, tuple[Any, bool]]] = {role: {} for role in (*_ROLES, None)}
-        for value, place in zip(values, placements, strict=True):
-            if self.prepared(value) is None:
+        known = [self.prepared(value) for value in values]
+        for value, done, place in zip(values, known, placements, strict=True):
+            if done is None:
                 plain = handoff.unprepared(value)
                 new[role or _role(plain)].setdefault(id(plain), (plain, place))
+        if roles := [role for role in _ROLES if new[role]]:
+            self.roster.expect(roles)
         for loader, place in new["loaders"].values():
-            self._note(loader, self._loader(loader, place), self.run.loaders)
+            self.roster.add("loaders", loader, self._loader(loader, place))
         if new["models"] or new["optimizers"] or new["schedulers"]:
             given = {role: [value for value, _ in each.values()] for role, each in new.items()}
             place = all(place for _, place in new["models"].values())
@@ -64,27 +67,26 @@ class Preparer:
 
     def prepared(self, value: Any) -> Any:
         """What `value` has been prepared as here, or `None`."""
-        entry = self._done.get(id(value)) or self._done.get(id(handoff.unprepared(value)))
-        return entry[1] if entry else None
+        if (found := self.roster.find(value)) is None:
+            found = self.roster.find(plain := handoff.unprepared(value))
+        if found is None:  # A strategy may have replaced the optimizer that it was given.
+            found = next((each for each in self.run.optimizers if each.optimizer is plain), None)
+        return found
 
     def for_inference(self, model: nn.Module, place: bool) -> nn.Module:
         """`model` on the device and in mixed precision, with nothing to reduce its gradients."""
         strategy, plain = self.run.strategy, handoff.unprepared(model)
         if (done := self.prepared(model)) is None:
+            self.roster.expect(["models"])
             if place and not keeps_its_placement(plain, 1):
                 plain.to(strategy.device)
             done = models.with_precision(strategy.transform(plain), strategy.precision)
-            self._note(plain, done, self.run.models)
+            self.roster.add("models", plain, done)
         return done  # type: ignore[no-any-return]
 
     def clear(self) -> None:
-        self._done.clear()
         self._successors.clear()
-        self.run.clear()
-
-    def _note(self, given: Any, prepared: Any, kept: list[Any]) -> None:
-        kept.append(prepared)
-        self._done[id(given)] = self._done[id(prepared)] = given, prepared
+        self.roster.clear()
 
     def _loader(self, loader: DataLoader[Any], place: bool) -> PreparedLoader:
         feed = partial(self.run.strategy.feed, non_blocking=self.loading.non_blocking)
@@ -112,11 +114,10 @@ class Preparer:
         parts = run.strategy.prepare(parts)
         self._successors.update(_replaced(before, given))
         for model, prepared in zip(given, parts.models, strict=True):
-            self._note(model, prepared, run.models)
+            self.roster.add("models", model, prepared)
         for optimizer, inner in zip(optimizers, parts.optimizers, strict=True):
             wrapped = PreparedOptimizer(inner, run.accumulation, run.strategy.precision)
-            self._note(optimizer, wrapped, run.optimizers)
-            self._done.setdefault(id(inner), (inner, wrapped))
+            self.roster.add("optimizers", optimizer, wrapped)
             if run.scaler is not None:
                 recovery.keep_in_step(inner, run.scaler)
         for each in run.optimizers:
@@ -126,7 +127,7 @@ class Preparer:
             paced = PreparedScheduler(
                 inner, find, run.accumulation, run.communicator, self.scheduler_steps
             )
-            self._note(scheduler, paced, run.schedulers)
+            self.roster.add("schedulers", scheduler, paced)
 
     def _optimizer_of(self, scheduler: Any) -> PreparedOptimizer | None:
         found: PreparedOptimizer | None = self.prepared(getattr(scheduler, "optimizer", None))

@@ -12,11 +12,12 @@ from nbaccel._engine.options import ProjectConfiguration
 from nbaccel._engine.scheduler import PreparedScheduler
 from nbaccel._engine.strategy import Strategy
 from nbaccel._runtime.communicator import Communicator
+from nbaccel._runtime.recovery import Stateful
 
 
 @dataclass
 class Run:
-    """The lists are in the order of preparation, and hold each object once."""
+    """A `Roster` fills the lists, in the order of preparation."""
 
     strategy: Strategy
     accumulation: Accumulation
@@ -24,6 +25,8 @@ class Run:
     optimizers: list[PreparedOptimizer] = field(default_factory=list)
     schedulers: list[PreparedScheduler] = field(default_factory=list)
     loaders: list[PreparedLoader] = field(default_factory=list)
+    objects: list[Stateful] = field(default_factory=list)
+    """Those registered for checkpointing."""
 
     @property
     def models(self) -> list[nn.Module]:
@@ -40,11 +43,3 @@ class Run:
     @property
     def scaler(self) -> torch.amp.GradScaler | None:
         return self.strategy.precision.scaler
-
-    def clear(self) -> None:
-        """Let go of every prepared object."""
-        self.accumulation.clear()
-        self.strategy.clear()
-        self.optimizers.clear()
-        self.schedulers.clear()
-        self.loaders.clear()

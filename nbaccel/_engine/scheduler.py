@@ -57,8 +57,10 @@ class PreparedScheduler:
         times = self._times()
         # `step(epoch)` names its place outright.
         for _ in range(min(times, 1) if args or kwargs else times):
-            if isinstance(self.scheduler, OneCycleLR):
-                _step_within_cycle(self.scheduler, *args, **kwargs)
+            # A `SequentialLR` ends as its last part does.
+            last = getattr(self.scheduler, "_schedulers", [self.scheduler])[-1]
+            if isinstance(last, OneCycleLR):
+                _step_within_cycle(self.scheduler, last, *args, **kwargs)
             else:
                 self.scheduler.step(*args, **kwargs)
 
@@ -84,11 +86,11 @@ class PreparedScheduler:
         self.scheduler.step(mean, *args, **kwargs)
 
 
-def _step_within_cycle(scheduler: OneCycleLR, *args: Any, **kwargs: Any) -> None:
+def _step_within_cycle(scheduler: Any, cycle: OneCycleLR, *args: Any, **kwargs: Any) -> None:
     """Padding gives the ranks together a few more steps than the cycle was made for."""
-    if scheduler.last_epoch < scheduler.total_steps:
+    if cycle.last_epoch < cycle.total_steps:
         scheduler.step(*args, **kwargs)
-    if scheduler.last_epoch >= scheduler.total_steps:
+    if cycle.last_epoch >= cycle.total_steps:
         # This is one step past the last rate, where a linear cycle has gone below zero.
         for group in scheduler.optimizer.param_groups:
             group["lr"] = group["min_lr"] if group["lr"] < 0 else group["lr"]

@@ -153,6 +153,9 @@ class Strategy:
         for parameter, gradient in zip(parameters, state["gradients"], strict=True):
             parameter.grad = None if gradient is None else gradient.to(parameter.device)
 
+    def track(self, prepared: Sequence[nn.Module]) -> None:
+        """Hold on to these prepared models and no others. A later call may name one again."""
+
     def clear(self) -> None:
         """Let go of every prepared object."""
 

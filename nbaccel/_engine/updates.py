@@ -1,6 +1,7 @@
 """What happens to gradients between the backward pass and the optimizer's step."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from nbaccel._engine.options import DistributedType
 from nbaccel._engine.strategy import Strategy
+
+_REPLICATED = (DistributedType.MULTI_CPU, DistributedType.MULTI_GPU, DistributedType.MULTI_XPU)
 
 
 @dataclass(eq=False)
@@ -25,6 +29,7 @@ class Slot:
     held: bool = False
     """They are part of a window, so `zero_grad` has to wait."""
     clearing_put_off: bool = False
+    has_stepped: bool = False
 
     def parameters(self) -> Iterator[Tensor]:
         return (p for group in self.optimizer.param_groups for p in group["params"])
@@ -67,7 +72,7 @@ class Updates:
         """Drop the gradients of a step that will not be finished."""
         self._strategy.discard_gradients(self.parameters())
         for slot in self.slots:
-            vars(slot).update(vars(Slot(slot.optimizer)))
+            vars(slot).update(vars(Slot(slot.optimizer, has_stepped=slot.has_stepped)))
         self._strategy.precision.forget()
 
     def finish(self, slot: Slot) -> None:
@@ -89,6 +94,9 @@ class Updates:
         return norm / self._strategy.precision.loss_scale()
 
     def step(self, slot: Slot, closure: Callable[[], Any] | None) -> Any:
+        if not slot.has_stepped:
+            slot.has_stepped = True
+            self._warn_of_strays(slot)
         if closure is None:
             self.finish(slot)
         try:
@@ -99,6 +107,19 @@ class Updates:
             if not any(other.finished for other in self.slots):
                 self._update_scale()
         return result
+
+    def _warn_of_strays(self, slot: Slot) -> None:
+        kind = self._strategy.distributed_type(self._strategy.communicator)
+        if kind not in _REPLICATED or not self.models:
+            return
+        known = {id(parameter) for model in self.models for parameter in model.parameters()}
+        if strays := [p for p in slot.parameters() if p.grad is not None and id(p) not in known]:
+            warnings.warn(
+                f"The optimizer trains {len(strays)} parameter(s) of no prepared model, the first "
+                f"of shape {tuple(strays[0].shape)}. Their gradients are not averaged, so the "
+                "ranks drift apart. Make them attributes of a module, and prepare that.",
+                stacklevel=4,
+            )
 
     def _agreeing(self, slot: Slot, closure: Callable[[], Any]) -> Callable[[], Any]:
         """`closure` with one loss for all ranks, so that a line search goes one way on all."""

@@ -139,3 +139,14 @@ def test_an_inner_loop_does_not_disturb_the_outer_one():
         return torch.stack(seen).tolist()
 
     assert on_ranks(2, run) == [[0, 1, 2, 3, 4]] * 2
+
+
+def test_ragged_samples_that_look_like_fields_on_one_rank_are_still_samples():
+    def run():
+        accelerator, lengths = Accelerator(), []
+        for batch in accelerator.prepare(DataLoader(range(5), 1)):
+            gathered = accelerator.gather_for_metrics({"tokens": [torch.ones(n) for n in batch]})
+            lengths += map(len, gathered["tokens"])
+        return lengths
+
+    assert on_ranks(2, run) == [list(range(5))] * 2

@@ -248,6 +248,12 @@ def test_shrinking_stops_at_other_errors_and_at_zero():
         find_executable_batch_size(fail)(4, MemoryError())
 
 
+def test_loader_settings_can_be_read_from_the_accelerator():
+    config = nbaccel.DataLoaderConfiguration(use_seedable_sampler=True)
+    accelerator = Accelerator(dataloader_config=config)
+    assert (accelerator.use_seedable_sampler, accelerator.non_blocking) == (True, False)
+
+
 def test_every_name_of_utils_exists():
     assert all(hasattr(nbaccel.utils, name) for name in nbaccel.utils.__all__)
 
@@ -260,6 +266,7 @@ import nbaccel.utils
 
 Accelerator()
 heavy = "IPython", "torch._dynamo", "safetensors", "nbaccel._checkpoint", "nbaccel._launch"
+heavy += "yaml", "psutil"
 assert not [name for name in heavy if name in sys.modules]
 
 from tests.engine.test_accelerator import shrinking_job

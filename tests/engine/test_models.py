@@ -261,3 +261,25 @@ def test_a_model_for_evaluation_needs_no_other_rank():
         return model(samples(2)[0]).dtype, dist.is_initialized()
 
     assert on_ranks(2, run) == [(torch.float32, False)] * 2
+
+
+def test_the_class_of_a_prepared_model_builds_plain_ones():
+    plain = nn.Sequential(nn.Linear(4, 3), nn.Linear(3, 1))
+    first = Accelerator(mixed_precision="bf16").prepare(plain)[:1]
+    assert type(first) is nn.Sequential
+    assert torch.equal(first(torch.ones(4)), plain[0](torch.ones(4)))
+
+
+def test_a_parameter_of_no_prepared_model_is_warned_of_once():
+    def run():
+        accelerator, model, scale = Accelerator(), Net(), nn.Parameter(torch.ones(1, 1))
+        model, own, other = accelerator.prepare(model, sgd(model), torch.optim.SGD([scale], 0.1))
+        with pytest.warns(UserWarning) as caught:
+            for _ in range(2):
+                accelerator.backward((model(torch.ones(4)) * scale).sum())
+                own.step()
+                other.step()
+        return [str(each.message) for each in caught if "drift apart" in str(each.message)]
+
+    [warning] = on_ranks(2, run)[1]
+    assert "1 parameter(s)" in warning and "(1, 1)" in warning

@@ -125,3 +125,16 @@ def test_one_cycle_never_runs_off_its_end(shape):
     assert len(rates) == 9
     assert min(rates) > 0
     assert rates[-1] < 0.002
+
+
+def test_nor_does_a_cycle_that_follows_a_warm_up():
+    def rate(steps, prepare):
+        optimizer, kinds = sgd(Net()), torch.optim.lr_scheduler
+        parts = [kinds.ConstantLR(optimizer), kinds.OneCycleLR(optimizer, 0.1, total_steps=5)]
+        scheduler = prepare(kinds.SequentialLR(optimizer, parts, [2]))
+        for _ in range(steps):
+            optimizer.step()
+            scheduler.step()
+        return scheduler.get_last_lr()
+
+    assert rate(10, Accelerator().prepare) == rate(2 + 5, lambda plain: plain)
