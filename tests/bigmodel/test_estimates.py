@@ -174,3 +174,18 @@ def test_the_command_prints_tables_json_and_plain_errors(tmp_path):
 def test_the_commands_module_does_not_import_torch():
     code = "import sys, nbaccel._cli.estimate; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_model_that_makes_fp32_tensors_of_its_own_is_traced_in_every_precision():
+    class Positioned(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rnn, self.head = nn.RNN(8, 8), nn.Linear(8, 512)
+
+        def forward(self, x):
+            return self.head(self.rnn(x + torch.arange(8.0))[0])
+
+    estimate = estimate_memory(Positioned(), torch.zeros(2, 64, 8), num_devices=1)
+    outputs = 2 * 64 * 512
+    assert estimate["full", "fp32", "single"].activations >= 4 * outputs
+    assert estimate["full", "bf16", "single"].activations >= 2 * outputs

@@ -137,7 +137,7 @@ accelerator.register_for_checkpointing(counter := Counter())
 REFERENCE = "%%distributed\nreference = accelerator.prepare(built(1))"
 
 
-def rerun(kernel):
+def test_a_rerun_cell_replaces_what_it_prepared_in_memory_checkpoints_and_windows(kernel):
     kernel.run("%load_ext nbaccel")
     for cell in SET_UP, DEFINITIONS, BUILD, REFERENCE:
         kernel.run(cell)
@@ -146,11 +146,8 @@ def rerun(kernel):
     for cell in REFERENCE, BUILD, BUILD:
         kernel.run(cell)
     kernel.run("%%distributed\nassert train(3) == first")
-
-
-def test_a_rerun_cell_replaces_what_it_prepared_in_checkpoints_and_windows(kernel):
-    rerun(kernel)
     kernel.run("""%%distributed
+assert [weight() is not None for weight in weights] == [0, 0, 1, 0, 1]
 train(4)
 accelerator.load_state('first')
 assert train(0) == first and torch.equal(reference.weight, built(1).weight)

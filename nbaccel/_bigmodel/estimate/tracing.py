@@ -40,6 +40,23 @@ def trace(
     lora_rank: int | None = None,
 ) -> Trace:
     """Run `batch` through a stand-in for `model` on the CPU. `model` itself is not touched."""
+    try:
+        return _trace(model, batch, dtype, train, autocast, lora_rank)
+    except ConfigError:
+        if autocast or dtype == torch.float32:
+            raise
+    # A model that makes fp32 tensors of its own runs with 16-bit weights only under autocast.
+    return _trace(model, batch, dtype, train, True, lora_rank)
+
+
+def _trace(
+    model: nn.Module,
+    batch: Any,
+    dtype: torch.dtype,
+    train: bool,
+    autocast: bool,
+    lora_rank: int | None,
+) -> Trace:
     fake, ledger = _fake_mode(), _Ledger()
     stand_in = _stand_in(model, fake, dtype).train(train)
     with _explained(model), fake, torch.inference_mode(False), torch.set_grad_enabled(train):
