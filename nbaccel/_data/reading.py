@@ -192,6 +192,9 @@ class Reader:
         counted: bool = False,
     ) -> DataLoader[Any]:
         """A copy of the user's loader that loads `indices`."""
+        workers = getattr(self._kept and self._kept.copy._iterator, "_workers", ())
+        if not all(worker.is_alive() for worker in workers):
+            self._kept = None  # torch would fail on the dead one in every later epoch
         loader = self._kept or self._copy(whole_batches, counted)
         if loader.copy.persistent_workers:
             self._kept = loader

@@ -46,6 +46,7 @@ class Accumulation:
         self._time = loops.here().time
         self._entered: set[int] = set()
         recovery.on_failure(self.after_failure)
+        recovery.on_failure(self.discard, in_a_step=True)
 
     @property
     def is_accumulating(self) -> bool:
@@ -126,6 +127,7 @@ class Accumulation:
             window.divisor = batches if counted is None else self._mean(counted) * batches
         self.updates.before_backward(hold=not last)
         loops.here().backward_passes += 1
+        recovery.note_step()
         is_one = isinstance(window.divisor, int) and window.divisor == 1
         self._strategy.backward(loss if is_one else loss / window.divisor, last, **kwargs)
         if last and not is_first:
@@ -182,7 +184,6 @@ class Accumulation:
 
     def after_failure(self) -> None:
         loops.here().leave_all()
-        self.discard()
 
     def clear(self) -> None:
         self.updates = Updates(self._strategy)

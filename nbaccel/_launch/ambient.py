@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from nbaccel._launch import preferences
+from nbaccel._launch import overrides, preferences
 from nbaccel._runtime import rng
 
 
@@ -24,6 +24,7 @@ class Ambient:
     path: tuple[str, ...]
     settings: Mapping[str, Any]
     preferences: preferences.Preferences
+    overrides: overrides.Overrides
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,7 +47,9 @@ def capture() -> Ambient:
     with suppress(FileNotFoundError):
         directory = os.getcwd()
     path = tuple(str(entry) for entry in sys.path)
-    return Ambient(environment, directory, path, settings, preferences.capture())
+    return Ambient(
+        environment, directory, path, settings, preferences.capture(), overrides.capture()
+    )
 
 
 def apply(now: Ambient, before: Ambient | None = None) -> None:

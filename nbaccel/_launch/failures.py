@@ -2,17 +2,20 @@
 
 import os
 import re
+import sys
+import threading
 import time
 import traceback
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeGuard
 
 from nbaccel._launch.ledger import Ledger
 from nbaccel._launch.packing import ToKernel
 from nbaccel._launch.protocol import Failed
 from nbaccel._runtime import sources
 from nbaccel._runtime.sources import Frame
+from nbaccel.errors import DeadlockError
 
 _FROM_BACK_END = re.compile(r"gloo|nccl|xccl|pair closure", re.IGNORECASE)
 _PEER_WENT_AWAY = re.compile(
@@ -43,7 +46,28 @@ def is_plumbing(filename: str) -> bool:
     return sources.is_ours(filename) or any(part in filename for part in _PLUMBING)
 
 
+def _is_consequence(error: BaseException) -> bool:
+    return is_echo(error) or isinstance(error, DeadlockError)
+
+
+def _is_the_users(error: object) -> TypeGuard[Exception]:
+    """Whether it is an error of its own, which came through the user's code."""
+    if not isinstance(error, Exception) or _is_consequence(error):
+        return False
+    return not all(sources.is_library(frame.filename) for frame in _frames(error))
+
+
+def in_flight(thread: threading.Thread, ledger: Ledger) -> Failed | None:
+    """The exception that `thread` is handling."""
+    error: object = sys._current_exceptions().get(thread.ident or 0)
+    error = error[1] if isinstance(error, tuple) else error  # a triple before Python 3.12
+    return report(error, ledger) if _is_the_users(error) else None
+
+
 def report(error: BaseException, ledger: Ledger) -> Failed:
+    if _is_consequence(error):
+        # A collective in a `finally` block fails because of the exception that led there.
+        error = next(filter(_is_the_users, _chain(error)), error)
     now, chain = time.monotonic(), list(_chain(error))
     interrupted = isinstance(error, KeyboardInterrupt)
     # An interrupt that waited behind a collective lands in the code that handles its failure.

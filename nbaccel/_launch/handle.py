@@ -43,6 +43,7 @@ class Handle:
         self.rank, self.process, self.channel = rank, process, seat.channel
         self.ready = self.busy = self.stopped = False
         self.outcome: Done | Failed | None = None
+        self.finished_at = 0.0
         self.death: Died | None = None
         self.question: Ask | None = None
         self.snapshots: deque[Snapshot] = deque(maxlen=8)
@@ -77,11 +78,11 @@ class Handle:
         self._probe_is_stale = self.probed_at is not None
         self.send(Run(task))
 
-    def probe(self) -> None:
+    def probe(self, thorough: bool = False) -> None:
         # One at a time, since C code that holds the GIL keeps a rank from reading them.
         if self.probed_at is None and self.alive and self.ready:
             self.probed_at = time.monotonic()
-            self.send(Probe())
+            self.send(Probe(thorough))
 
     def silent_for(self) -> float:
         return 0.0 if self.probed_at is None else time.monotonic() - self.probed_at
@@ -128,9 +129,10 @@ class Handle:
                 self.ready = True
             case Done() | Failed():
                 self.busy, self.outcome, self.question = False, message, None
+                self.finished_at = time.monotonic()
                 sources.remember(message.cells if isinstance(message, Failed) else {})
             case Snapshot():
-                sources.remember(message.cells)
+                sources.remember({**message.cells, **getattr(message.handling, "cells", {})})
                 if not self._probe_is_stale:
                     self.snapshots.append(message)
                 self.probed_at, self._probe_is_stale = None, False

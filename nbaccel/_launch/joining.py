@@ -3,6 +3,7 @@
 import functools
 import inspect
 import os
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,8 +67,25 @@ def _init_process_group(*args: Any, **kwargs: Any) -> None:
 def _fresh_store(place: _Place, timeout: Any) -> dist.Store:
     client = dist.TCPStore(place.address.host, place.address.port, wait_for_workers=False)
     client.set_timeout(timeout)
+    store = dist.PrefixStore(f"groups/{place.groups_made}", client)
+    await_everyone(store, timeout.total_seconds())
     place.groups_made += 1
-    return dist.PrefixStore(f"groups/{place.groups_made}", client)
+    return store
+
+
+def await_everyone(store: dist.Store, seconds: float) -> None:
+    """torch would wait in C, from which only a noisy closing of the store could free a rank."""
+    me, start = topology.current(), time.monotonic()
+    keys = [f"here/{rank}" for rank in range(me.world_size)]
+    store.set(keys[me.rank], "")
+    try:
+        while not store.check(keys):
+            if (waited := time.monotonic() - start) > seconds:
+                raise TimeoutError(f"Not every rank called init_process_group in {seconds:g} s.")
+            time.sleep(min(0.0002 + waited / 20, 0.05))
+    except (KeyboardInterrupt, TimeoutError):
+        store.delete_key(keys[me.rank])
+        raise
 
 
 @functools.wraps(_torch_new_group)

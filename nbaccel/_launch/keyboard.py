@@ -5,7 +5,7 @@ import getpass
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from nbaccel._launch.protocol import Ask
@@ -22,6 +22,10 @@ class Keyboard:
         with _handling(self._count):
             yield
 
+    def interruptible(self) -> AbstractContextManager[None]:
+        """For long work in the kernel itself, which may stop anywhere."""
+        return _handling(signal.default_int_handler)
+
     def _count(self, *_: Any) -> None:
         self.interrupts += 1
 
@@ -29,7 +33,7 @@ class Keyboard:
         """What the user types; `None` if nobody can, or if they interrupt instead."""
         read = getpass.getpass if question.password else builtins.input
         try:
-            with _handling(signal.default_int_handler):
+            with self.interruptible():
                 return read(label + question.prompt)
         except KeyboardInterrupt:
             self.interrupts += 1

@@ -21,6 +21,7 @@ from nbaccel._runtime.sources import Frame
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _C10D = dist.distributed_c10d.__file__
 _WAITS = re.compile(r"\b(wait|wait_all|synchronize)\(")
+_WAITS_IN_C = re.compile(r"(?<!\bos)\.wait\(")
 _READS_DEVICE = re.compile(r"\b(item|cpu|tolist|numpy|float|int|print)\(")
 
 
@@ -52,7 +53,10 @@ def _wants_processor(thread: threading.Thread) -> bool:
 
 
 def _waits(frame: Frame, pending: bool, on_device: bool) -> bool:
-    if frame.filename in (_C10D, groups.__file__):
+    if frame.filename in (_C10D, groups.__file__) or frame.function == "await_everyone":
+        return True
+    # Sends and receives are not counted. Python's own `wait` methods would have frames of theirs.
+    if dist.is_initialized() and _WAITS_IN_C.search(frame.code):
         return True
     # DDP waits inside `backward`, which is told from computing only by a pending collective.
     in_library = frame.filename.startswith(_TORCH) or sources.is_ours(frame.filename)

@@ -55,6 +55,8 @@ class Run:
 class Probe:
     """Answered by a `Snapshot`."""
 
+    thorough: bool = False
+
 
 @dataclass(frozen=True)
 class Interrupt:
@@ -146,6 +148,8 @@ class Snapshot:
     on_device: tuple[Operation, ...] = ()
     interrupted: bool = False
     """Whether the task has been interrupted, and is in its `finally` or `except` blocks."""
+    handling: Failed | None = None
+    """After a thorough probe, the exception whose `finally` or `except` block it is in."""
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,14 @@ import signal
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from types import ModuleType
 from typing import Any, TypeVar, cast
 
 import torch
 
 from nbaccel._display import rankside
-from nbaccel._launch import ambient, failures, hosting, probing, regrouping, unpacking
+from nbaccel._launch import ambient, failures, hosting, overrides, probing, regrouping, unpacking
 from nbaccel._launch.channel import Channel
 from nbaccel._launch.interrupts import Interrupts
 from nbaccel._launch.ledger import Ledger
@@ -107,10 +108,12 @@ class Rank:
                 self._tasks.put(task)
             case Stop():
                 self._tasks.put(None)
-            case Probe():
+            case Probe(thorough):
                 with self._channel.sending, suppress(Exception):
                     rankside.catch_up(self.topology.rank)
-                self._channel.send(probing.snapshot(self._thread, self._interrupts.delivered))
+                seen = probing.snapshot(self._thread, self._interrupts.delivered)
+                handling = failures.in_flight(self._thread, self.ledger) if thorough else None
+                self._channel.send(replace(seen, handling=handling))
             case Interrupt():
                 self._interrupts.request()
             case Release():
@@ -150,6 +153,7 @@ class Rank:
         """Take over what has changed in the kernel's process since the last task."""
         before, self._ambient = self._ambient, now
         ambient.apply(now, before)
+        overrides.apply(now.overrides, before.overrides)
 
     def unpack(self, parcel: unpacking.Parcel) -> tuple[list[Any], list[Any]]:
         """The parcel's values, and the objects that the kernel entered in the ledger."""

@@ -128,13 +128,20 @@ class Supervisor:
 
     def locate(self, handles: Collection[Handle]) -> dict[int, Place]:
         """Where each of `handles` is now, even one whose C code lets no thread answer."""
-        asked = time.monotonic()
+        asked: dict[Handle, float] = {}
 
         def unheard() -> list[Handle]:
-            fresh = {h for h in handles if h.snapshots and h.snapshots[-1].time >= asked}
+            fresh = {h for h in asked if h.snapshots and h.snapshots[-1].time >= asked[h]}
             return [h for h in handles if h.busy and h.ready and h not in fresh]
 
-        self.wait(0.2, lambda: not [handle.probe() for handle in unheard()])  # type: ignore[func-returns-value]
+        def ask() -> bool:
+            for handle in unheard():
+                if handle.probed_at is None:
+                    asked[handle] = time.monotonic()
+                    handle.probe(thorough=True)
+            return not unheard()
+
+        self.wait(0.2, ask)
         silent = unheard()
         for handle in silent:
             handle.process.forget_stack()
@@ -165,8 +172,9 @@ class Supervisor:
                 message = f"the launch did not end within {timeout:g} s.\n{verdicts.stacks(places)}"
                 raise self._end(LaunchTimeoutError(message), places)
             if self._is_deadlock():
-                places = self._with_bystanders({h.rank: _place(h) for h in self._handles})
-                raise self._end(DeadlockError(diagnosis.explain(places)), places)
+                places = self._with_bystanders(self.locate(self._handles))
+                error = self._unfinished_cause(places) or DeadlockError(diagnosis.explain(places))
+                raise self._end(error, places)
             self._answer_question()
             if self._probe(every=_PROBE_EVERY):
                 self._mention_slow_ranks()
@@ -188,7 +196,9 @@ class Supervisor:
         # Another machine's ranks may be working, and so may one that does not answer.
         if self.group.meeting.machines > 1 or any(h.silent_for() > _PROBE_EVERY for h in busy):
             return False
-        running = {handle.rank: list(handle.snapshots) for handle in busy}
+        # A rank that has just finished may have freed the others with its last call.
+        since = max(handle.finished_at for handle in self.group.handles)
+        running = {h.rank: [each for each in h.snapshots if each.time > since] for h in busy}
         return diagnosis.is_deadlock(running, len(self.group.handles), self._longest_wait())
 
     def _with_bystanders(self, places: Mapping[int, Place]) -> dict[int, Place]:
@@ -265,6 +275,8 @@ class Supervisor:
         if not blamed:
             if trouble := self.group.meeting.trouble_elsewhere():
                 return RankError(trouble)
+            if cause := self._unfinished_cause(others):
+                return cause
             if any(isinstance(place, Gone) for place in others.values()):
                 return DeadlockError(diagnosis.explain(others))  # it closed its group and left
             blamed, others = self._casualties(), {}
@@ -276,6 +288,16 @@ class Supervisor:
                 return verdicts.died(rank, deaths[rank], self.view.last_output(rank), others)
         error = verdicts.raised(failed, others, self.group.ledger)
         return verdicts.extend(error, f"Then {name_ranks(deaths)} died.") if deaths else error
+
+    def _unfinished_cause(self, places: dict[int, Place]) -> BaseException | None:
+        """The error of ranks that have raised, but are held up in their `finally` blocks."""
+        failed = {h.rank: f for h in self._busy if h.snapshots and (f := h.snapshots[-1].handling)}
+        if not failed:
+            return None
+        others = {rank: place for rank, place in places.items() if rank not in failed}
+        held_up = diagnosis.table({rank: places[rank] for rank in failed})
+        error = verdicts.raised(failed, others, self.group.ledger)
+        return verdicts.extend(error, f"While handling it, it was held up at:\n{held_up}")
 
     def _end(
         self, error: BaseException, places: dict[int, Place], since: float | None = None

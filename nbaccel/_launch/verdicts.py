@@ -45,7 +45,8 @@ def raised(
     failed: Mapping[int, Failed], others: Mapping[int, Place], ledger: Ledger
 ) -> NbaccelError:
     """For ranks that raised for reasons of their own. The earliest comes first."""
-    order = sorted(failed, key=lambda rank: failed[rank].time)
+    own = [rank for rank in failed if not failed[rank].headline.startswith("DeadlockError")]
+    order = sorted(own or failed, key=lambda rank: failed[rank].time)
     errors = {rank: _rebuild(failed[rank], ledger) for rank in order}
     alike: dict[str, list[int]] = {}
     for rank in order:

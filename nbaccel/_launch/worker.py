@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 import torch
 
 from nbaccel._display import rankside
-from nbaccel._launch import ambient, hosting, joining, prompts
+from nbaccel._launch import ambient, hosting, joining, overrides, prompts
 from nbaccel._launch.channel import Channel
 from nbaccel._launch.descriptors import Descriptor
 from nbaccel._launch.processes import DUMP_STACK
@@ -109,6 +109,7 @@ class _Worker:
         ambient.apply_randomness(self._setup.randomness, device)
         rank = Rank(self._channels[seat], place, device, module, self._setup.ambient)
         self._ranks.append(rank)
+        overrides.apply(self._setup.ambient.overrides, {})  # last, since it runs the user's code
         rank.serve()
 
     def _rank(self) -> Rank:

@@ -13,7 +13,8 @@ class Stateful(Protocol):
 
 
 _companions: WeakKeyDictionary[Optimizer, list[Stateful]] = WeakKeyDictionary()
-_resets: list[WeakMethod[Callable[[], None]]] = []
+_resets: list[tuple[WeakMethod[Callable[[], None]], bool]] = []
+_has_stepped = False
 _bound: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
 
@@ -29,18 +30,28 @@ def companions(optimizer: Optimizer) -> list[Stateful]:
     return list(_companions.get(optimizer, ()))
 
 
-def on_failure(method: Callable[[], None]) -> None:
+def on_failure(method: Callable[[], None], in_a_step: bool = False) -> None:
     """Call `method`, while its object lives, on each rank after a failed cell.
 
-    It drops what a half-finished step left behind, and makes no collective call.
+    It drops what was left half finished, and makes no collective call. With `in_a_step` it is
+    called only if some rank had begun a backward pass, so that a typo costs no gradients.
     """
-    _resets[:] = [reference for reference in _resets if reference() is not None]
-    _resets.append(WeakMethod(method))
+    _resets[:] = [entry for entry in _resets if entry[0]() is not None]
+    _resets.append((WeakMethod(method), in_a_step))
 
 
-def reset_after_failure() -> None:
-    for reference in list(_resets):
-        if method := reference():
+def note_step(has_begun: bool = True) -> None:
+    global _has_stepped
+    _has_stepped = has_begun
+
+
+def has_stepped() -> bool:
+    return _has_stepped
+
+
+def reset_after_failure(in_a_step: bool = True) -> None:
+    for reference, only_in_a_step in list(_resets):
+        if (in_a_step or not only_in_a_step) and (method := reference()):
             method()
 
 

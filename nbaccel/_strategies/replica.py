@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from nbaccel._engine.models import Route
 from nbaccel._engine.options import DistributedDataParallelKwargs
 from nbaccel._engine.precision import Precision
-from nbaccel._runtime import collectives, nested
+from nbaccel._runtime import collectives, nested, recovery
 from nbaccel._runtime.communicator import Communicator
 from nbaccel._strategies import hooks
 from nbaccel.errors import ConfigError
@@ -60,6 +60,11 @@ class Replica(Route):
         _newest[id(model)] = self
         self._require_same_model()
         self._build()
+        recovery.on_failure(self._distrust_last_pass)
+
+    def _distrust_last_pass(self) -> None:
+        """Its reducer may be replaced, and a new one knows nothing of that forward pass."""
+        self._was_reduced = False
 
     def _require_same_model(self) -> None:
         mine = [(name, tuple(p.shape), p.requires_grad) for name, p in self._named()]

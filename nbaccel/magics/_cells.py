@@ -14,7 +14,7 @@ from typing import Any
 
 from nbaccel._launch import drawing, prompts, regrouping, shell
 from nbaccel._launch.rank import Rank
-from nbaccel._runtime import sources
+from nbaccel._runtime import recovery, sources
 from nbaccel._runtime.events import Note, emit
 from nbaccel.accelerator import Accelerator
 from nbaccel.magics._pairings import Pairings
@@ -84,6 +84,7 @@ class Cell:
     def run(self, rank: Rank, /) -> frozenset[str]:
         notebook, namespace = rank.own(Notebook), rank.namespace
         notebook.traceback = None
+        recovery.note_step(False)
         sources.remember({self.filename: self.source})
         for name in self.submodules:
             with suppress(ImportError):

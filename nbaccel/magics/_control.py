@@ -1,6 +1,7 @@
 """Holds the kernel's one session, for the magics and the widget alike."""
 
 import ast
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -9,6 +10,8 @@ from nbaccel._launch import arguments, plan
 from nbaccel.errors import ConfigError
 from nbaccel.magics import _completion, _names
 from nbaccel.magics._session import Session
+
+_RUNS_ITS_BODY = re.compile(r"\A\s*%%(time|capture)\b.*\n")
 
 _session: Session | None = None
 
@@ -89,6 +92,6 @@ def _after_cell(result: Any) -> None:
     assigned: set[str] = set()
     if result is not None and result.success:
         with suppress(SyntaxError, RecursionError):
-            text = _session.transform(result.info.raw_cell)
+            text = _session.transform(_RUNS_ITS_BODY.sub("", result.info.raw_cell))
             assigned = _names.analyse(ast.parse(text)).surely_writes
     _session.after_cell(assigned)

@@ -6,16 +6,18 @@ from typing import Any
 
 import torch
 
+from nbaccel._launch import unpacking
 from nbaccel._launch.ledger import Ledger, is_definition
 from nbaccel._launch.packing import ToRanks
 from nbaccel._launch.supervisor import Supervisor
 from nbaccel.errors import TransferError
 from nbaccel.magics import _fingerprints
-from nbaccel.magics._receiving import Change, Receive
+from nbaccel.magics._receiving import Change, Receive, update_layer, update_tensor
 from nbaccel.magics._sharing import Need, Sharing
 
 # What two objects commonly share without its having a name of its own.
 _PARTS = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer, torch.utils.data.Dataset)
+_LAYER_PARTS = ("_parameters", "_buffers", "_modules", "config")
 _CONSTANTS = (ModuleType, str, int, float)
 
 
@@ -46,7 +48,9 @@ class Courier:
         order.forgiven = also_assigned
         lacking: dict[int, frozenset[int]] = dict.fromkeys(ranks, frozenset())
         # A rank may have dropped an object that the parcel only refers to, and then says so.
-        while tasks := order.pack(lacking):
+        while lacking:
+            with cell.keyboard.interruptible():
+                tasks = order.pack(lacking)
             answers = cell.run(tasks)
             for rank in [rank for rank, tokens in answers.items() if not tokens]:
                 self.sharing.sent(rank, [change.name for change in tasks[rank].changes])
@@ -137,6 +141,12 @@ class _Order:
         return packer.finish_task(changes)
 
 
+def _is_updated_in_place(value: Any) -> bool:
+    if type(value) in (torch.Tensor, torch.nn.Parameter):
+        return bool(value.layout is torch.strided and value.is_leaf)
+    return isinstance(value, torch.nn.Module) and not isinstance(value, torch.jit.ScriptModule)
+
+
 class _Packer(ToRanks):
     def __init__(
         self,
@@ -155,6 +165,7 @@ class _Packer(ToRanks):
         self.referred: dict[int, int] = {}
         self._by_value = {id(self.namespace[name]) for name, need in needs.items() if need.afresh}
         self._afresh: object = None
+        self._to_update: dict[int, int] = {}
 
     def add_variable(self, name: str, need: Need) -> Change:
         self.current, value = name, self.namespace[name]
@@ -171,7 +182,7 @@ class _Packer(ToRanks):
                 )
             removed = tuple(key for key in need.keys if key not in now)
             return Change(name, tuple(key for key in need.keys if key in now), removed)
-        if need.in_place or need.afresh:
+        if need.afresh or (need.in_place and not _is_updated_in_place(value)):
             self._by_value.add(id(value))
         self.add(name, value)
         return Change(name, into=token if need.in_place else None)
@@ -186,8 +197,11 @@ class _Packer(ToRanks):
         elif is_definition(value):
             return None
         if address not in self.introduced and (token := self._usable_token(value)) is not None:
-            self.referred[address] = token
-            return token
+            if self._courier.as_entered.get(token) == _fingerprints.of_tensors(value):
+                self.referred[address] = token
+                return token
+            if _is_updated_in_place(value):
+                self.referred[address] = self._to_update[address] = token
         self.introduce(value)
         return None
 
@@ -199,8 +213,22 @@ class _Packer(ToRanks):
         is_inside = isinstance(self._afresh, torch.nn.Module) or id(value) not in self._named
         if self._afresh is not None and is_inside and not is_definition(value):
             return None
-        unchanged = self._courier.as_entered.get(token) == _fingerprints.of_tensors(value)
-        return token if unchanged else None
+        return token
+
+    def reduce_instance(self, value: Any) -> Any:
+        """A model that has changed stays the object that the ranks' optimizer and DDP point at."""
+        if (token := self._to_update.get(id(value))) is None:
+            return super().reduce_instance(value)
+        if isinstance(value, torch.Tensor):
+            is_same = _fingerprints.same_contents(self._courier.as_entered.get(token), value)
+            data = None if is_same else value.detach()
+            return update_tensor, (token, data, value.requires_grad)
+        state = {
+            name: part
+            for name, part in vars(value).items()
+            if name in _LAYER_PARTS or _fingerprints.is_setting(name, part)
+        }
+        return unpacking.held, (token,), state, None, None, update_layer
 
     def globals_to_pack(self, used: dict[str, Any]) -> dict[str, Any]:
         self.globals_used.update(used)

@@ -83,12 +83,23 @@ def of_tensors(value: Any, by_content: bool = True) -> Hashable:
         is_plain = by_content and value.is_cpu and value.layout is torch.strided and limit
         if is_plain and not (value.is_nested or value.is_quantized) and 0 < value.nbytes <= limit:
             data = value.detach().resolve_conj().clone(memory_format=torch.contiguous_format)
-            return _version(value), of_tensors(data.view(-1).view(torch.uint8).numpy())
-        return _version(value)
+            content = of_tensors(data.view(-1).view(torch.uint8).numpy())
+            return (_version(value), content), value.requires_grad
+        return _version(value), value.requires_grad
     if isinstance(value, np.ndarray):
         is_small = by_content and value.nbytes <= SMALL
         return value.shape, value.dtype.str, is_small and xxhash.xxh3_64_intdigest(value.tobytes())
     return None
+
+
+def same_contents(before: Any, tensor: torch.Tensor) -> bool:
+    """Whether only `requires_grad` differs from when `of_tensors` gave `before`."""
+    now: Any = of_tensors(tensor)
+    return bool(before and before[0] == now[0])
+
+
+def is_setting(name: str, value: Any) -> bool:
+    return type(value) in _PLAIN or name.endswith("_hooks")
 
 
 def _settings(layer: Any) -> Hashable:
@@ -97,14 +108,14 @@ def _settings(layer: Any) -> Hashable:
     return tuple(
         (key, repr(value) if type(value) in _PLAIN else len(value))
         for key, value in (*vars(layer).items(), *config.items())
-        if type(value) in _PLAIN or key.endswith("_hooks")
+        if is_setting(key, value)
     )
 
 
 def _version(tensor: torch.Tensor) -> Hashable:
     if torch.nn.parameter.is_lazy(tensor):
         return None
-    return 0 if tensor.is_inference() else tensor._version, tensor.requires_grad, tensor.dtype
+    return 0 if tensor.is_inference() else tensor._version, tensor.dtype
 
 
 @dataclass

@@ -63,7 +63,7 @@ class Health:
                 f"Still busy: {name_ranks(self.busy)}. The next cell will wait for it, "
                 "and interrupting that cell kills it."
             )
-        conditions = cell.run(dict.fromkeys(self._group.ranks, _repair.Examine()))
+        conditions = _repair.examine(cell)
         self._judge(conditions, interrupted)
         if self.beyond_repair:
             return self.beyond_repair
@@ -117,7 +117,7 @@ class Health:
         self._hear(cell)
         if not (collective and self._needs_repair) or self.dead or self.busy:
             return
-        conditions = cell.run(dict.fromkeys(self._group.ranks, _repair.Examine()))
+        conditions = _repair.examine(cell)
         self._judge(conditions, interrupted=False)
         if self.beyond_repair:
             cell.view.note(self.beyond_repair)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from nbaccel._launch import unpacking
 from nbaccel._launch.ambient import Ambient
 from nbaccel._launch.packing import ToKernel
 from nbaccel._launch.rank import Rank
@@ -64,6 +65,19 @@ class Receive:
         return frozenset()
 
 
+def update_tensor(token: int, data: torch.Tensor | None, requires_grad: bool) -> Any:
+    tensor = unpacking.held(token)
+    if data is not None:
+        tensor.data = data.to(tensor.device)
+    return tensor.requires_grad_(requires_grad)
+
+
+def update_layer(layer: torch.nn.Module, state: Mapping[str, Any]) -> None:
+    for name, part in state.items():
+        if not name.endswith("_hooks") or part:  # the rank may have hooks of its own
+            vars(layer)[name] = part
+
+
 def _edit(target: Any, changed: Mapping[Any, Any], removed: tuple[Any, ...]) -> None:
     if isinstance(target, type):
         for key, value in changed.items():
@@ -80,16 +94,13 @@ def _edit(target: Any, changed: Mapping[Any, Any], removed: tuple[Any, ...]) -> 
 
 def _refill(old: Any, new: Any) -> bool:
     """Give `old` the contents of `new`, if it can take them."""
-    if type(old) is not type(new):
+    if old is new or type(old) is not type(new):
         return False
     if isinstance(old, list):
         old[:] = new
     elif isinstance(old, dict | set):
         old.clear()
         old.update(new)
-    elif isinstance(old, torch.Tensor) and old.layout is new.layout is torch.strided:
-        old.data = new.data.to(old.device)
-        old.requires_grad_(new.requires_grad)
     elif isinstance(old, np.ndarray) and (old.shape, old.dtype) == (new.shape, new.dtype):
         if not old.flags.writeable:
             return False

@@ -19,11 +19,13 @@ class Condition:
     """Of one rank, after a failure."""
 
     groups: tuple[Group, ...]
-    is_spoilt: bool
-    """Whether a group has been broken, or DDP is in the middle of a step."""
+    was_released: bool
+    is_in_a_step: bool
+    """Whether DDP has reduced only some of a backward pass's gradients."""
     strategies: frozenset[str]
     """Those in use that cannot move to new groups."""
     has_replicas: bool
+    has_stepped: bool
 
 
 @dataclass(frozen=True)
@@ -37,20 +39,38 @@ class Examine:
     """Makes no collective call, and does not wait for the device."""
 
     def run(self, rank: Rank, /) -> Condition:
-        recovery.reset_after_failure()
         modules = regrouping.replicated_modules(collect=False)
         return Condition(
             tuple(regrouping.describe()),
-            rank.released or any(map(regrouping.has_unfinished_step, modules)),
+            rank.released,
+            any(map(regrouping.has_unfinished_step, modules)),
             frozenset(recovery.strategies_that_cannot_regroup()),
             bool(modules),
+            recovery.has_stepped(),
         )
+
+
+@dataclass(frozen=True)
+class Tidy:
+    in_a_step: bool
+
+    def run(self, rank: Rank, /) -> None:
+        recovery.reset_after_failure(self.in_a_step)
+        recovery.note_step(False)
+
+
+def examine(cell: Supervisor) -> dict[int, Condition]:
+    """Also has the ranks drop what the failure left half finished."""
+    conditions: dict[int, Condition] = cell.run(dict.fromkeys(cell.group.ranks, Examine()))
+    in_a_step = any(each.has_stepped or each.is_in_a_step for each in conditions.values())
+    cell.run(dict.fromkeys(cell.group.ranks, Tidy(in_a_step)))
+    return conditions
 
 
 def needs_new_groups(conditions: Mapping[int, Condition]) -> bool:
     """Whether a group is broken, or its members disagree on how many calls it has had."""
     calls = {rank: {g.name: g.calls for g in each.groups} for rank, each in conditions.items()}
-    return any(each.is_spoilt for each in conditions.values()) or any(
+    return any(each.was_released or each.is_in_a_step for each in conditions.values()) or any(
         calls[member].get(group.name) != group.calls
         for each in conditions.values()
         for group in each.groups

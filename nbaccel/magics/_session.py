@@ -153,7 +153,8 @@ class Session:
             by_rank = []
             for rank in ranks:
                 label = ", ".join(names)
-                brought, left = unpacking.in_kernel(parcels[rank], self.group.ledger, label)
+                with cell.keyboard.interruptible():
+                    brought, left = unpacking.in_kernel(parcels[rank], self.group.ledger, label)
                 by_rank.append(brought)
                 if left:
                     cell.view.note(unpacking.describe(left, f"rank {rank}'s variables"))

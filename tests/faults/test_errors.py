@@ -32,8 +32,46 @@ def test_a_rank_that_raises_before_the_group_exists_frees_the_others(kernel, on_
         assert rank() == 0, "too early"
         accelerator.wait_for_everyone()
     """
-    text = message(kernel.fail(on_ranks(body)), "RankError")
+    text = message(cell := kernel.fail(on_ranks(body)), "RankError")
     assert text.startswith("rank 1 raised AssertionError") and "busy" not in text
+    assert cell.text == ""
+
+
+@pytest.mark.parametrize(
+    ("cleanup", "other"),
+    [
+        ("dist.barrier()", "accelerator.gather(torch.ones(1))"),
+        ("accelerator.wait_for_everyone()", "accelerator.gather(torch.ones(1))"),
+        ("dist.destroy_process_group(); time.sleep(600)", "dist.barrier()"),
+    ],
+)
+def test_a_rank_held_up_in_its_finally_block_is_still_the_cause(kernel, on_ranks, cleanup, other):
+    body = f"""
+        accelerator.wait_for_everyone()
+        if rank() == 1:
+            try:
+                raise ValueError("the cause")
+            finally:
+                {cleanup}
+        {other}
+    """
+    text = message(kernel.fail(on_ranks(body)), "RankError")
+    assert text.startswith("rank 1 raised ValueError: the cause") and text.count("raised") == 1
+
+
+def test_waiting_for_a_message_that_never_comes_is_a_deadlock(kernel, on_ranks):
+    body = "accelerator.wait_for_everyone()\nrank() or dist.irecv(torch.ones(1), 1).wait()"
+    assert "busy" not in message(kernel.fail(on_ranks(body)), "DeadlockError")
+
+
+def test_a_slow_rank_that_then_finishes_first_is_no_deadlock(kernel, on_ranks):
+    body = """
+        accelerator.wait_for_everyone()
+        time.sleep(2.3 * (1 - rank()))
+        accelerator.wait_for_everyone()
+        time.sleep(0.5 * rank())
+    """
+    assert kernel.run(on_ranks(body)).text == ""
 
 
 def test_a_rank_that_closes_its_group_on_the_way_out_is_still_the_cause(kernel, on_ranks):

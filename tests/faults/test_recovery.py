@@ -129,3 +129,26 @@ def test_training_goes_on_after_a_skipped_nccl_collective(kernel):
     assert error["ename"] == "DeadlockError"
     kernel.run(as_cell(EPOCH))
     assert_trained_for(kernel, 2)
+
+
+@pytest.mark.parametrize("stop", ["loss = nn.functional.mse_loss(model(x), y)", "backward(loss)"])
+def test_a_step_spread_over_cells_survives_a_failure_between_them(kernel, stop):
+    step = "(x, y), *rest = loader\nloss = nn.functional.mse_loss(model(x), y)\nbackward(loss)\n"
+    begun, _, left = step.partition(stop)
+    kernel.run(as_cell(f"{PREPARED}\n{begun}{stop}"))
+    kernel.fail(as_cell("rank() and typo\naccelerator.wait_for_everyone()"))
+    kernel.run(as_cell(f"{left}\noptimizer.step()\nepoch(model, optimizer, rest, backward)"))
+    assert_trained_for(kernel, 1)
+
+
+def test_a_loader_outlives_a_persistent_worker(kernel):
+    body = """
+        import multiprocessing
+        loader = accelerator.prepare(DataLoader(data, 6, num_workers=1, persistent_workers=True))
+        len(list(loader))
+        [worker] = multiprocessing.active_children()
+        worker.terminate()
+        worker.join()
+    """
+    kernel.follow(kernel.start(as_cell(body)))
+    assert kernel.on_ranks("len(list(loader))") == [4, 4]

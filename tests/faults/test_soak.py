@@ -46,6 +46,8 @@ for step, (x, y) in enumerate(loader):
     if (rank(), step, "step") == {when}:
         {fault}
     optimizer.step()
+if rank() != {when}[0]:
+    time.sleep(0.05)
 """
 
 
@@ -70,6 +72,8 @@ def test_soak(kernel):
         in_cell = dice.random() < 0.5
         ranks = running if in_cell and running else dice.randint(2, 4)
         when = (dice.randrange(ranks), dice.randrange(4), dice.choice(["backward", "step"]))
+        if name == "slow":
+            when = (when[0], 48 // 2 // ranks - 1, when[2])  # so that it then finishes first
         body = BODY.format(fresh=not (in_cell and running), when=when, fault=fault)
         cell = kernel.start((as_cell if in_cell else as_launch)(body, ranks))
         if name == "interrupted":

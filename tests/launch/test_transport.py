@@ -255,3 +255,11 @@ def test_a_parametrized_model_and_a_scheduler_make_the_round_trip(kernel):
     """)
     assert cell.stream() == ""
     assert kernel.value("torch.allclose(back.weight, normed.weight)")
+
+
+def test_a_setting_assigned_to_a_local_module_holds(kernel):
+    (kernel.cwd / "own_config.py").write_text("LR = SEED = 1\nclass CFG: size = 1")
+    kernel.run("import own_config\nfrom own_config import CFG\nown_config.LR = 2; CFG.size *= 3")
+    (kernel.cwd / "own_config.py").write_text("LR = SEED = 10\nclass CFG: size = 1")
+    look = "notebook_launcher(lambda: (own_config.LR, own_config.SEED, CFG.size))"
+    assert kernel.value(look) == (2, 10, 3)

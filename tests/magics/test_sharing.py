@@ -207,3 +207,12 @@ def test_a_model_whose_class_is_the_ranks_can_be_saved_after_a_pull(kernel):
     kernel.run("%%distributed\nclass Theirs(nn.Linear): pass\nmodel = Theirs(1, 1)")
     kernel.run("%nbaccel pull model\ntorch.save(model, 'pulled.pt')")
     assert kernel.value("type(torch.load('pulled.pt', weights_only=False)) is Theirs")
+
+
+def test_freezing_a_layer_in_the_kernel_freezes_the_one_that_the_ranks_train(kernel):
+    kernel.run("model, optimizer, loader = build(6)")
+    kernel.run("%%distributed\nprepared, o, rows = accelerator.prepare(model, optimizer, loader)")
+    kernel.run("%%distributed\nepoch(prepared, o, rows, accelerator.backward)")
+    kernel.run("model.layers[0].requires_grad_(False)")
+    look = "distance(model, in_one_process(12, 1)) < 1e-5, prepared.layers[0].bias.requires_grad"
+    assert kernel.on_ranks(look) == [(True, False)] * 2
