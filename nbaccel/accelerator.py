@@ -120,6 +120,7 @@ class Accelerator(Process):
         group = options.find(self._handlers, options.InitProcessGroupKwargs)
         communicator = registry.connect(kind, settings, group)
         super().__init__(communicator, kind.distributed_type(communicator))
+        self._handlers = arguments.for_ranks(self._handlers, self.num_processes)
         plugin = deepspeed_plugin if fsdp_plugin is None else fsdp_plugin
         self._strategy = kind(
             Context(settings, communicator, self._handlers, plugin, dynamo_plugin)

@@ -9,7 +9,13 @@ from nbaccel._config.resolve import resolve
 from nbaccel._config.settings import Settings
 from nbaccel._data.options import DataLoaderConfiguration
 from nbaccel._engine.fp8 import AORecipeKwargs
-from nbaccel._engine.options import GradientAccumulationPlugin, KwargsHandler, ProjectConfiguration
+from nbaccel._engine.options import (
+    DistributedDataParallelKwargs,
+    GradientAccumulationPlugin,
+    KwargsHandler,
+    ProjectConfiguration,
+    find,
+)
 from nbaccel.errors import ConfigError
 
 _ABSENT = ("megatron_lm_plugin", "torch_tp_plugin", "parallelism_config", "deepspeed_plugins")
@@ -56,6 +62,17 @@ def handlers(given: Iterable[object] | None) -> tuple[object, ...]:
         if sum(type(other) is kind for other in found) > 1:
             raise ConfigError(f"kwargs_handlers has more than one {kind.__name__}.")
     return found
+
+
+def for_ranks(given: tuple[object, ...], ranks: int) -> tuple[object, ...]:
+    """The `given` handlers, with the default that depends on the number of `ranks` filled in."""
+    ddp = find(given, DistributedDataParallelKwargs)
+    if ddp.gradient_as_bucket_view is not None:
+        return given
+    # DDP divides a view by `ranks`, and multiplies any other gradient, such as one from a
+    # checkpoint, by the inverse. The two round alike only for a power of two.
+    filled = dataclasses.replace(ddp, gradient_as_bucket_view=ranks.bit_count() == 1)
+    return (*(handler for handler in given if handler is not ddp), filled)
 
 
 def settings(given: Mapping[str, Any], plugin: GradientAccumulationPlugin) -> Settings:

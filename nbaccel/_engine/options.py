@@ -83,7 +83,7 @@ class DistributedDataParallelKwargs(KwargsHandler):
     find_unused_parameters: bool = False
     check_reduction: bool = False
     gradient_as_bucket_view: bool | None = None
-    """`None` turns it on, which saves one copy of the gradients and changes no result."""
+    """Saves a copy of the gradients. `None` turns it on where that changes no result."""
     static_graph: bool = False
     comm_hook: DDPCommunicationHookType = DDPCommunicationHookType.NO
     comm_wrapper: DDPCommunicationHookType = DDPCommunicationHookType.NO

@@ -13,7 +13,7 @@ from nbaccel import Accelerator, DataLoaderConfiguration, set_seed
 from nbaccel._engine.strategy import Strategy
 from tests.checkpoint.support import Box, network
 from tests.data.support import Rows, Stream, ids
-from tests.engine.support import on_ranks, samples, weights
+from tests.engine.support import on_ranks, samples, sgd, weights
 
 COUNT = 23
 X = samples(COUNT)[0]
@@ -139,6 +139,25 @@ def test_resuming_is_exact_with_workers(tmp_path):
 
 def test_resuming_is_exact_on_three_ranks_where_the_order_of_a_sum_matters(tmp_path):
     assert_resumes_exactly(3, ["shuffled", "half a window"], tmp_path)
+
+
+@pytest.mark.parametrize(("window", "set_to_none"), [(2, True), (1, False)])
+def test_it_is_so_whatever_holds_the_gradients_at_the_save(tmp_path, window, set_to_none):
+    def run(first):
+        accelerator, model = Accelerator(gradient_accumulation_steps=window), network()
+        model, optimizer = accelerator.prepare(model, sgd(model))
+        if first:
+            accelerator.load_state(tmp_path)
+        for step in range(first, 8):
+            with accelerator.accumulate(model):
+                accelerator.backward(model(X[step + accelerator.process_index :]).square().mean())
+                optimizer.step()
+                optimizer.zero_grad(set_to_none)
+            if step == 4:
+                accelerator.save_state(tmp_path)
+        return [optimizer.state[p]["momentum_buffer"].tolist() for p in model.parameters()]
+
+    assert on_ranks(3, run, 0) == on_ranks(3, run, 5)
 
 
 def test_resuming_is_exact_when_batches_are_fetched_ahead_as_for_a_gpu(tmp_path, monkeypatch):
