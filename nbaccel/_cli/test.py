@@ -14,9 +14,9 @@ def test(**given: Any) -> None:
     """Launch ranks on this machine, and compare their results with one process's."""
     settings = flags.explain(given).settings
 
-    from nbaccel._launch import selftest
+    from nbaccel._launch.selftest import check as run_checks
 
-    checks = selftest.check(settings)
+    checks = run_checks(settings)
     width = max(len(check.name) for check in checks)
     for check in checks:
         verdict = click.style("ok    ", "green") if check.passed else click.style("FAILED", "red")

@@ -23,9 +23,10 @@ def reduce_instance(value: Any) -> Any:
         return _cached, (value.__wrapped__, value.cache_parameters())
     if kind is functools.cached_property:
         return kind, (value.func,), {"attrname": value.attrname}  # it has a lock before Python 3.12
-    is_unusual_module = kind is not ModuleType and issubclass(kind, ModuleType)
-    if is_unusual_module and sys.modules.get(value.__name__) is value:
-        return importlib.import_module, (value.__name__,)  # `torch.backends.cudnn`, for one
+    # `torch.backends.cudnn`, for one.
+    name = value.__name__ if kind is not ModuleType and issubclass(kind, ModuleType) else None
+    if name and id(sys.modules.get(name)) == id(value):
+        return importlib.import_module, (name,)
     if issubclass(kind, torch.nn.Module) and parametrize.is_parametrized(value):
         plain = parametrize.type_before_parametrizations(value)
         return _new, (plain,), vars(value), None, None, _fill_parametrized
@@ -42,11 +43,11 @@ def reduce_wrapper(function: Any) -> Any:
     if type(function) is not FunctionType:
         return None
     if function.__code__.co_filename == functools.__file__ and "registry" in vars(function):
-        return _single_dispatch, (dict(function.registry),)
+        return _single_dispatch, (dict(vars(function)["registry"]),)
     if function.__globals__.get("__name__") == "torch._dynamo.eval_frame":
         context = inspect.getclosurevars(function).nonlocals.get("self")
         if callable(context) and "__wrapped__" in vars(function):
-            return _decorated, (context, function.__wrapped__)
+            return _decorated, (context, vars(function)["__wrapped__"])
     return None
 
 

@@ -3,13 +3,19 @@
 import functools
 import inspect
 import os
+import re
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from nbaccel._launch import descriptors
 from nbaccel._launch.rendezvous import Address
 from nbaccel._runtime import groups, topology
 from nbaccel.errors import ConfigError
@@ -61,7 +67,8 @@ def _init_process_group(*args: Any, **kwargs: Any) -> None:
         # Whatever MASTER_PORT has been set to, ours is the one port known to be free and private.
         given.pop("init_method", None)
         given["store"] = _fresh_store(_place, given["timeout"])
-    return _torch_init(**given)
+    with _without_greetings():
+        return _torch_init(**given)
 
 
 def _fresh_store(place: _Place, timeout: Any) -> dist.Store:
@@ -90,4 +97,22 @@ def await_everyone(store: dist.Store, seconds: float) -> None:
 
 @functools.wraps(_torch_new_group)
 def _new_group(ranks: Any = None, timeout: Any = None, *args: Any, **kwargs: Any) -> Any:
-    return _torch_new_group(ranks, timeout or groups.TIMEOUT, *args, **kwargs)
+    with _without_greetings():
+        return _torch_new_group(ranks, timeout or groups.TIMEOUT, *args, **kwargs)
+
+
+@contextmanager
+def _without_greetings() -> Iterator[None]:
+    """In older releases of torch, gloo prints a line for each group on each rank."""
+    if torch.__version__ >= "2.11" or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    stdout, held = os.dup(1), descriptors.anonymous_file()
+    os.dup2(held.fileno(), 1)
+    try:
+        yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
+        text = os.pread(held.fileno(), os.fstat(held.fileno()).st_size, 0)
+        os.write(1, re.sub(rb"\[Gloo\] Rank \d+ is connected to .*\n", b"", text))

@@ -42,7 +42,8 @@ def capture() -> Overrides:
         else:
             continue
         with suppress(Exception):
-            if home[0] in own and type(value := functools.reduce(getattr, path, root)) in _PLAIN:
+            value: object = functools.reduce(getattr, path, root) if home[0] in own else root
+            if type(value) in _PLAIN:
                 found[(*home, *path)] = pickle.dumps(value)
     return found
 

@@ -86,10 +86,9 @@ def _execution_count(filename: str) -> int | None:
     if filename in counts or shell is None:
         return counts.get(filename)
     # IPython 7, as on Colab, keeps no such map, but has each cell's text in its history.
-    entry: Any = linecache.cache.get(filename, ())
-    if len(entry) != 4 or entry[1] is not None:
+    if not (lines := _cell_lines(filename)):
         return None
-    text, history = "".join(entry[2]).strip(), shell.history_manager.input_hist_parsed
+    text, history = "".join(lines).strip(), shell.history_manager.input_hist_parsed
     return next((n for n in range(len(history) - 1, 0, -1) if history[n].strip() == text), None)
 
 
@@ -101,12 +100,14 @@ def running_cell() -> str:
 
 def collect(filenames: Iterable[str]) -> dict[str, Source]:
     """The text of those of `filenames` that are cells."""
-    entries = {name: linecache.cache.get(name, ()) for name in filenames}
-    return {
-        name: Source(label(name), tuple(entry[2]))
-        for name, entry in entries.items()
-        if len(entry) == 4 and entry[1] is None
-    }
+    return {name: Source(label(name), lines) for name in filenames if (lines := _cell_lines(name))}
+
+
+def _cell_lines(filename: str) -> tuple[str, ...]:
+    entry: Any = linecache.cache.get(filename, ())
+    # IPython 7 gives its entries a time, as if they were files.
+    is_cell = len(entry) == 4 and (entry[1] is None or not os.path.exists(filename))
+    return tuple(entry[2]) if is_cell else ()
 
 
 def remember(sources: Mapping[str, Source]) -> None:

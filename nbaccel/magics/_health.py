@@ -67,9 +67,9 @@ class Health:
         self._judge(conditions, interrupted)
         if self.beyond_repair:
             return self.beyond_repair
-        if any(each.has_replicas for each in conditions.values()):
+        if any(c.has_replicas and (c.has_stepped or interrupted) for c in conditions.values()):
             return (
-                "The ranks keep their variables. Their replicas may have drifted a step apart, "
+                "The ranks keep their variables. Their replicas may have drifted a step apart,\n"
                 "and are brought back in line before the next cell."
             )
         return "The ranks keep their variables."

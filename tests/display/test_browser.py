@@ -23,7 +23,7 @@ digits = load_digits()
 pixels = torch.tensor(digits.data / 16).float()
 data = torch.utils.data.TensorDataset(pixels, torch.tensor(digits.target))
 model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 10))
-optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+optimizer = torch.optim.AdamW(model.parameters(), lr=8e-3)
 
 class Paced(torch.utils.data.Dataset):
     "Stops a third and two thirds of the way through, until the test has looked."
@@ -32,7 +32,7 @@ class Paced(torch.utils.data.Dataset):
     def __getitem__(self, index):
         while not os.path.exists(f"part {index // 600}"):
             time.sleep(0.05)
-        return data[index]
+        return data[index * 31 % len(data)]
 
 loader = torch.utils.data.DataLoader(Paced(), batch_size=10)
 """
@@ -78,12 +78,11 @@ def test_the_widget_sets_the_ranks_and_the_bar_and_chart_move(tmp_path, theme):
         expect(output).to_contain_text("60/90")
         expect(output).to_contain_text("step 59")
         assert output.locator("svg").first.inner_html() != early
+        if folder := os.environ.get("NBACCEL_SCREENSHOTS"):
+            notebook.cells.nth(2).screenshot(path=Path(folder, f"training-{theme.lower()}.png"))
+            widget.screenshot(path=Path(folder, f"widget-{theme.lower()}.png"))
         (tmp_path / "part 2").touch()
         notebook.wait(2)
         expect(output.get_by_role("progressbar").first).to_have_attribute("aria-valuenow", "100")
         expect(notebook.run(3)).to_contain_text("idle")
         expect(notebook.run(4)).to_contain_text("rank 0 raised ZeroDivisionError")
-
-        if folder := os.environ.get("NBACCEL_SCREENSHOTS"):
-            notebook.page.screenshot(path=Path(folder, f"{theme.lower()}.png"))
-            notebook.cells.nth(2).screenshot(path=Path(folder, f"{theme.lower()}-training.png"))
