@@ -60,6 +60,6 @@ def latency() -> None:
             for name in _FAULTS
             for where, wrap in (("launcher", as_launch), ("magic", as_cell))
         }
-        samples = take_turns(rivals, 5, warm_up=0)
+        samples = take_turns(rivals, 3, warm_up=0)
     killed = {"the kernel is killed, until its processes are gone": _after_the_kernels_death}
     report("From a fault to the end of the cell", samples | take_turns(killed, 3, 0), ratios=False)

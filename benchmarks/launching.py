@@ -78,7 +78,7 @@ def launch(*payload):
 _BEST_CASE = "torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()\n"
 
 
-def _compare(title: str, cells: dict[str, str], payload: str = "", rounds: int = 15) -> None:
+def _compare(title: str, cells: dict[str, str], payload: str = "", rounds: int = 11) -> None:
     returns: dict[str, list[float]] = {name: [] for name in cells}
 
     def once(name: str, running: Kernel) -> float:
@@ -112,7 +112,7 @@ def first_launch() -> None:
             return float(running.value("timed()")[0])
 
     rivals = {name: partial(once, code) for name, code in _RIVALS.items()}
-    report("First launch, 5 s after the import", take_turns(rivals, 5, warm_up=0))
+    report("First launch, 5 s after the import", take_turns(rivals, 3, warm_up=0))
 
 
 _COPY = """

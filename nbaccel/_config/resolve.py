@@ -117,8 +117,9 @@ def _check_spelling(variable: str) -> None:
     """Other variables share the prefix, so only a near miss of a setting is refused."""
     known = [name.upper() for name in (*_VARIABLES, "config_file")]
     typed = variable.removeprefix("NBACCEL_")
-    match = "CPU" if typed == "USE_CPU" else values.nearest(typed, known, cutoff=0.85)
-    if typed not in known and match:
+    if typed in known:
+        return
+    if match := "CPU" if typed == "USE_CPU" else values.nearest(typed, known, cutoff=0.85):
         raise ConfigError(f"{variable} is not a known variable. Did you mean NBACCEL_{match}?")
 
 

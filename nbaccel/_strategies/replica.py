@@ -95,7 +95,6 @@ class Replica(Route):
         if not self._tracked:
             return
         arguments = {k: v for k, v in self._options.to_kwargs().items() if k not in _NOT_FOR_TORCH}
-        arguments.setdefault("gradient_as_bucket_view", True)
         places = {p.device for _, p in named}
         if len(places) == 1 and self._communicator.device.type != "cpu":
             arguments["device_ids"] = [p for p in places if p.type != "cpu"] or None
