@@ -35,6 +35,8 @@ _ALWAYS = (
     "nbaccel._strategies.ddp",
     "nbaccel._launch.launcher",
 )
+SPARES = 2
+"""How many workers are forked ahead of a launch, of which forking would take a quarter."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,6 +71,7 @@ class _Server:
     def __init__(self, channel: Channel, lifeline: int, with_shell: bool) -> None:
         self._channel, self._lifeline = channel, lifeline
         self._children: dict[int, Channel] = {}
+        self._spares: list[tuple[int, Channel]] = []
         self._unsafe: set[str] = set()
         self._freshness = Freshness()
         gc.disable()
@@ -92,7 +95,12 @@ class _Server:
             while True:
                 signal.set_wakeup_fd(self._alarm.fileno(), warn_on_full_buffer=False)
                 self._report_exits(os.WNOHANG)
-                ready, _, _ = select.select([self._channel.fileno(), self._wake.fileno()], [], [])
+                # Not while workers run, which need the cores.
+                has_chores = not self._children and len(self._spares) < SPARES
+                watched = [self._channel.fileno(), self._wake.fileno()]
+                ready, _, _ = select.select(watched, [], [], 0 if has_chores else None)
+                if not ready:
+                    self._spares.append(self._fork())
                 if self._wake.fileno() in ready:
                     os.read(self._wake.fileno(), 4096)
                 if self._channel.fileno() in ready:
@@ -101,13 +109,14 @@ class _Server:
 
     def _handle(self, request: Preload | Fork) -> None:
         if isinstance(request, Fork):
-            self._fork(request)
+            self._employ(request)
             return
         number = request.wishes.fileno()
         wishes: Wishes = pickle.loads(os.pread(number, os.fstat(number).st_size, 0))
         if not self._freshness.holds_for(wishes.environment):
             self._retire()
         if any(name not in sys.modules for name in wishes.modules):
+            self._dismiss_spares()
             os.environ.clear()
             os.environ.update(wishes.environment)
             sys.path[:] = wishes.path
@@ -161,24 +170,41 @@ class _Server:
             and all(sources.is_library(file) for _, file in new)
         )
 
-    def _fork(self, request: Fork) -> None:
-        wiring = request.wiring.map(Descriptor.detach)
+    def _fork(self) -> tuple[int, Channel]:
+        """A process that becomes a worker when it is sent a wiring, and ends if none comes."""
+        ours, theirs = descriptors.socket_pair()
+        number = theirs.detach()
         signal.set_wakeup_fd(-1)
         if (pid := os.fork()) == 0:
             try:
                 os.close(self._lifeline)
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                wiring = Channel(Descriptor(number)).receive().map(Descriptor.detach)
                 os.setsid()
                 descriptors.die_with(wiring.lifeline)
                 gc.enable()
                 self._work(wiring)
             finally:
                 os._exit(1)
-        for number in wiring.all():
-            os.close(number)
+        os.close(number)
+        return pid, Channel(ours)
+
+    def _employ(self, request: Fork) -> None:
+        while True:
+            pid, channel = self._spares.pop() if self._spares else self._fork()
+            with suppress(ConnectionError):  # somebody has killed it
+                channel.send(request.wiring)
+                break
         self._children[pid] = Channel(request.status)
         with suppress(OSError):
             self._children[pid].send(pid)
+
+    def _dismiss_spares(self) -> None:
+        while self._spares:
+            pid, channel = self._spares.pop()
+            channel.close()
+            with suppress(ChildProcessError):
+                os.waitpid(pid, 0)
 
     def _report_exits(self, options: int) -> None:
         while self._children:
@@ -194,6 +220,7 @@ class _Server:
         """Take no more requests, but stay to say how the running workers end."""
         try:
             self._channel.close()
+            self._dismiss_spares()
             self._report_exits(0)
         finally:
             os._exit(0)

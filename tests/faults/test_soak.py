@@ -5,11 +5,9 @@ import random
 import re
 from collections import Counter
 
-import psutil
 import pytest
 
 from tests.faults.conftest import as_cell, as_launch
-from tests.support.kernel import wait_until
 
 ROUNDS = int(os.environ.get("NBACCEL_SOAK_ROUNDS", 40))
 
@@ -54,9 +52,7 @@ if rank() != {when}[0]:
 def footprint(kernel):
     """Processes, descriptors and bytes of the kernel and its fork server, with no ranks running."""
     kernel.run("%nbaccel stop\nimport gc; gc.collect()")
-    main = psutil.Process(kernel.pid)
-    wait_until(lambda: len(main.children(recursive=True)) == 1)
-    both = [main, *main.children()]
+    both = kernel.processes_at_rest()[:2]
     return sum(p.num_fds() for p in both), sum(p.memory_info().rss for p in both)
 
 

@@ -13,6 +13,7 @@ from tests.support.kernel import Kernel, wait_until
 
 PACKAGES = {
     "plain_package": "",
+    "late_package": "",
     "reads_variable": "VALUE = os.environ.get('SOME_SWITCH')",
     "reads_rank": "RANK = os.environ.get('RANK')",
     "starts_thread": "THREAD = threading.Thread(target=time.sleep, args=(999,), daemon=True)\n"
@@ -30,7 +31,7 @@ def kernel(tmp_path_factory):
         text = f"import os, threading, time\nIMPORTED_BY = os.getpid()\n{body}\n"
         (packages / f"{name}.py").write_text(text)
     kernel = Kernel(folder, PYTHONPATH=str(packages))
-    kernel.run(preamble.IMPORTS + "import " + ", ".join(PACKAGES))
+    kernel.run(preamble.IMPORTS + "import plain_package, reads_variable, reads_rank, starts_thread")
     yield kernel
     kernel.close()
 
@@ -81,13 +82,28 @@ def test_a_server_that_dies_is_replaced_and_its_ranks_go_on(kernel):
     assert server(kernel) != first
 
 
+def test_a_launch_takes_the_spares_and_does_without_those_that_died(kernel):
+    spares = {each.pid for each in kernel.processes_at_rest()[2:]}
+    assert spares < set(kernel.value("notebook_launcher(os.getpid, (), 3, results='all')"))
+    for spare in kernel.processes_at_rest()[2:]:
+        spare.kill()
+        wait_until(lambda spare=spare: spare.status() == "zombie")
+    assert kernel.value("notebook_launcher(rank, (), 2, results='all')") == [0, 1]
+
+
+def test_spares_are_forked_again_after_an_import(kernel):
+    kernel.processes_at_rest()
+    kernel.run("import late_package")
+    assert not kernel.value("notebook_launcher(lambda: late_package.IMPORTED_BY == os.getpid())")
+
+
 def test_a_hundred_launches_leave_nothing_behind(kernel):
     kernel.run("def meet(): return Accelerator().gather(torch.tensor([rank()])).tolist()")
     kernel.run("notebook_launcher(meet, (), 2)")
-    watched = [psutil.Process(kernel.pid), psutil.Process(server(kernel))]
+    watched = kernel.processes_at_rest()[:2]
     before = [(each.num_fds(), each.num_threads()) for each in watched]
     assert kernel.value("all(notebook_launcher(meet, (), 2) == [0, 1] for _ in range(100))")
-    wait_until(lambda: not watched[1].children())
+    kernel.processes_at_rest()
     for each, (descriptors, threads) in zip(watched, before, strict=True):
         assert each.num_fds() <= descriptors and each.num_threads() <= threads
 

@@ -6,8 +6,10 @@ import re
 import sys
 import textwrap
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 
+import psutil
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import KernelManager
 
@@ -147,6 +149,22 @@ class Kernel:
         self.run(f"%%distributed\nlooked_at = {expression}")
         self.run("%nbaccel pull looked_at --all")
         return self.value("looked_at")
+
+    def processes_at_rest(self):
+        """The kernel, its fork server and the server's two spares, once no other is left."""
+        main = psutil.Process(self.pid)
+        server = psutil.Process(self.value("notebook_launcher(os.getppid)"))
+
+        def at_rest():
+            with suppress(psutil.NoSuchProcess, ProcessLookupError):
+                idle = [server, *server.children(recursive=True)]
+                others = {each.status() for each in {*main.children(recursive=True)} - {*idle}}
+                # A rank has a session of its own.
+                states = [(os.getsid(each.pid), each.status()) for each in idle]
+                rests = states == [(states[0][0], "sleeping")] * 3 and others <= {"zombie"}
+                return rests and [main, *idle]
+
+        return wait_until(at_rest)
 
     def interrupt(self):
         self.manager.interrupt_kernel()
