@@ -60,25 +60,29 @@ class Charts:
 
     def __init__(self, on_change: Callable[[], None]) -> None:
         self._on_change = on_change
-        self._record: record.Record | None = None
-        self._ranks: set[int] = set()
+        self._records: list[record.Record] = []
+        self._sources: dict[int, list[str]] = {}
+        """Each rank's accelerators. The nth of every rank make one run, as in a sweep."""
         self._curves: dict[str, Curve] = {}
         self._drawn: dict[str, Picture] = {}
         self._uncharted: set[str] = set()
 
     def update(self, rank: int, metrics: Metrics) -> bool:
         """Take `metrics`. Returns whether they are the first from `rank`."""
-        self._record = self._record or record.for_source(metrics.source)
-        self._record.add(rank, metrics)
+        is_first = rank not in self._sources
+        if metrics.source not in (sources := self._sources.setdefault(rank, [])):
+            sources.append(metrics.source)
+        if (run := sources.index(metrics.source)) == len(self._records):
+            self._records.append(record.for_source(metrics.source))
+        self._records[run].add(rank, metrics)
         for name, (steps, values) in metrics.series.items():
+            name += f" (run {run + 1})" if run else ""
             if name in self._curves or len(self._curves) < _MOST_CHARTS:
                 self._curves.setdefault(name, Curve()).add(rank, steps, values)
                 self._drawn.pop(name, None)
             else:
                 self._uncharted.add(name)
         self._on_change()
-        is_first = rank not in self._ranks
-        self._ranks.add(rank)
         return is_first
 
     def picture(self) -> Picture:

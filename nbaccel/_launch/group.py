@@ -80,6 +80,10 @@ class WorkerGroup:
     def ranks(self) -> list[int]:
         return [handle.rank for handle in self.handles]
 
+    @property
+    def free_ranks(self) -> list[int]:
+        return [handle.rank for handle in self.handles if handle.alive and not handle.busy]
+
     def __getitem__(self, rank: int) -> Handle:
         return self.handles[rank - self.handles[0].rank]
 

@@ -27,7 +27,9 @@ class Courier:
     def __init__(self, sharing: Sharing, ledger: Ledger) -> None:
         self.sharing, self.ledger = sharing, ledger
         self.as_entered: dict[int, Hashable] = {}
-        """By token, how each tensor and model stood when the ranks got it."""
+        """By token, how each tensor, model and dataset stood when the ranks got it."""
+        self.pulled: set[int] = set()
+        """Tokens of parameters that are snapshots of those that the ranks go on training."""
 
     def deliver(
         self,
@@ -44,6 +46,7 @@ class Courier:
         named = self.sharing.variables_by_address()
         self.ledger.release_all_but(named)
         self.as_entered = {t: state for t, state in self.as_entered.items() if t in self.ledger}
+        self.pulled &= self.as_entered.keys()
         order = _Order(self, ranks, named, set(required), {*optional, *self.sharing.lasting})
         order.forgiven = also_assigned
         lacking: dict[int, frozenset[int]] = dict.fromkeys(ranks, frozenset())
@@ -62,6 +65,7 @@ class Courier:
         self.as_entered.update(
             {t: _fingerprints.of_tensors(self.ledger[t]) for t in tokens.values()}
         )
+        self.pulled.update(tokens.values())
         return tokens
 
 
@@ -108,7 +112,7 @@ class _Order:
             needs = {name: need for name in sorted(names) if (need := self._need(name, rank))}
             if not needs:
                 return None
-            packer = _Packer(self._courier, self._named, lacking, needs, is_lacking)
+            packer = _Packer(self._courier, rank, self._named, lacking, needs, is_lacking)
             try:
                 if task := self._fill(packer, needs, rank):
                     return task
@@ -151,6 +155,7 @@ class _Packer(ToRanks):
     def __init__(
         self,
         courier: Courier,
+        rank: int,
         named: Mapping[int, list[str]],
         lacking: frozenset[int],
         needs: Mapping[str, Need],
@@ -166,6 +171,8 @@ class _Packer(ToRanks):
         self._by_value = {id(self.namespace[name]) for name, need in needs.items() if need.afresh}
         self._afresh: object = None
         self._to_update: dict[int, int] = {}
+        stale = [v for v in courier.sharing.superseded(rank) if isinstance(v, torch.nn.Module)]
+        self._stale = {id(each) for m in stale for each in (*m.parameters(), *m.buffers())}
 
     def add_variable(self, name: str, need: Need) -> Change:
         self.current, value = name, self.namespace[name]
@@ -197,11 +204,17 @@ class _Packer(ToRanks):
         elif is_definition(value):
             return None
         if address not in self.introduced and (token := self._usable_token(value)) is not None:
-            if self._courier.as_entered.get(token) == _fingerprints.of_tensors(value):
+            # A dataset that has a name takes its changes under that name.
+            is_followed = names and isinstance(value, torch.utils.data.Dataset)
+            if is_followed or self._courier.as_entered.get(token) == _fingerprints.of_part(value):
                 self.referred[address] = token
                 return token
             if _is_updated_in_place(value):
                 self.referred[address] = self._to_update[address] = token
+        if isinstance(value, torch.nn.Module) and address not in self.referred:
+            # Only an optimizer means the ranks' weights by those of a pulled model.
+            own = value.parameters(recurse=False)
+            self._by_value |= {id(p) for p in own if self.ledger.token(p) in self._courier.pulled}
         self.introduce(value)
         return None
 
@@ -221,7 +234,7 @@ class _Packer(ToRanks):
             return super().reduce_instance(value)
         if isinstance(value, torch.Tensor):
             is_same = _fingerprints.same_contents(self._courier.as_entered.get(token), value)
-            data = None if is_same else value.detach()
+            data = None if is_same or id(value) in self._stale else value.detach()
             return update_tensor, (token, data, value.requires_grad)
         state = {
             name: part
@@ -244,5 +257,7 @@ class _Packer(ToRanks):
         parcel = self.finish()
         for value in self.introduced.values():
             if (token := self.ledger.token(value)) is not None:
-                self._courier.as_entered[token] = _fingerprints.of_tensors(value)
+                self._courier.as_entered[token] = _fingerprints.of_part(value)
+                if id(value) in self._by_value:
+                    self._courier.pulled.discard(token)
         return Receive(parcel, tuple(changes), frozenset(self.referred.values()))

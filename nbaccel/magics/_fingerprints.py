@@ -1,9 +1,9 @@
 """Notices that a kernel's value was changed in place, at a cost that does not grow with it."""
 
 import pickle
-from collections.abc import Container, Hashable, Mapping, Sized
+from collections.abc import Container, Hashable, Mapping
 from dataclasses import dataclass
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -40,7 +40,11 @@ def fields(value: Any) -> Mapping[Any, Any] | None:
         found = value
     elif isinstance(value, type):
         if value.__module__ == "__main__":
-            found = {k: v for k, v in vars(value).items() if not k.startswith(("__", "_abc_"))}
+            found = {
+                name: part
+                for name, part in vars(value).items()
+                if type(part) is FunctionType or not name.startswith(("__", "_abc_"))
+            }
     elif _is_plain(value):
         found = vars(value)
     plain_keys = found is not None and len(found) <= _MOST_KEYS
@@ -51,9 +55,12 @@ def _is_plain(value: Any) -> bool:
     kind = type(value)
     if issubclass(kind, (*_KEPT_WHOLE, *STATEFUL, list, set)) or is_definition(value):
         return False
-    own_state = getattr(kind, "__getstate__", None) is not getattr(object, "__getstate__", None)
     own_reduce = any("__reduce_ex__" in vars(base) for base in kind.__mro__[:-1])
-    return hasattr(value, "__dict__") and not own_state and not own_reduce
+    return hasattr(value, "__dict__") and not has_own_state(kind) and not own_reduce
+
+
+def has_own_state(kind: type) -> bool:
+    return getattr(kind, "__getstate__", None) is not getattr(object, "__getstate__", None)
 
 
 def take(value: Any, named: Container[int], before: Fingerprint | None = None) -> Fingerprint:
@@ -71,6 +78,12 @@ def changed_keys(before: Fingerprint, now: Fingerprint) -> list[Any] | None:
     return None if _WHOLE in keys else keys
 
 
+def of_part(value: Any) -> Hashable:
+    """What changes when a value that variables share does."""
+    is_dataset = isinstance(value, torch.utils.data.Dataset)
+    return tuple(take(value, ()).items()) if is_dataset else of_tensors(value)
+
+
 def of_tensors(value: Any, by_content: bool = True) -> Hashable:
     """What changes when a tensor, an array or a model does; `None` for any other value."""
     if isinstance(value, torch.nn.Module):
@@ -84,8 +97,8 @@ def of_tensors(value: Any, by_content: bool = True) -> Hashable:
         if is_plain and not (value.is_nested or value.is_quantized) and 0 < value.nbytes <= limit:
             data = value.detach().resolve_conj().clone(memory_format=torch.contiguous_format)
             content = of_tensors(data.view(-1).view(torch.uint8).numpy())
-            return (_version(value), content), value.requires_grad
-        return _version(value), value.requires_grad
+            return _version(value), content, value.requires_grad
+        return _version(value), None, value.requires_grad
     if isinstance(value, np.ndarray):
         is_small = by_content and value.nbytes <= SMALL
         return value.shape, value.dtype.str, is_small and xxhash.xxh3_64_intdigest(value.tobytes())
@@ -93,9 +106,9 @@ def of_tensors(value: Any, by_content: bool = True) -> Hashable:
 
 
 def same_contents(before: Any, tensor: torch.Tensor) -> bool:
-    """Whether only `requires_grad` differs from when `of_tensors` gave `before`."""
+    """Whether only the device or `requires_grad` differs from when `of_tensors` gave `before`."""
     now: Any = of_tensors(tensor)
-    return bool(before and before[0] == now[0])
+    return bool(before and before[0] == now[0] and len({before[1], now[1]} - {None}) < 2)
 
 
 def is_setting(name: str, value: Any) -> bool:
@@ -138,8 +151,10 @@ def _digest(
             return sink.hash.intdigest()
         except Exception:  # too large, or it cannot be pickled, which sending it will report
             pass
-    is_builtin = type(value).__module__ == "builtins" and isinstance(value, Sized)
-    return _Large(id(value), len(value) if is_builtin else None)
+    try:
+        return _Large(id(value), len(value))
+    except Exception:
+        return _Large(id(value), None)
 
 
 class _Sink:

@@ -128,8 +128,10 @@ class _Walk:
 
 
 def _outer_names(node: ast.AST) -> Iterator[str]:
+    # Since Python 3.12, a comprehension's variables are listed with those of the scope around it.
+    text = f"lambda: {ast.unparse(node)}" if isinstance(node, ast.expr) else ast.unparse(node)
     try:
-        tables = [symtable.symtable(ast.unparse(node), "<cell>", "exec")]
+        tables = [symtable.symtable(text, "<cell>", "exec")]
     except SyntaxError:  # an `await`, which only a cell may have outside a function
         yield from (each.id for each in ast.walk(node) if isinstance(each, ast.Name))
         return

@@ -1,9 +1,13 @@
 """Notices when a rank's optimizer is left pointing at a model that has been replaced."""
 
-from collections.abc import Collection
+import gc
+from collections import Counter
+from collections.abc import Collection, Mapping
 from weakref import WeakKeyDictionary
 
+from torch import Tensor
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from nbaccel._launch.rank import Rank
@@ -20,7 +24,7 @@ class Pairings:
         variables = list(self._namespace.items())
         optimizers = {name: v for name, v in variables if issubclass(type(v), Optimizer)}
         models = {
-            name: set(map(id, value.parameters()))
+            name: {id(each): each for each in value.parameters()}
             for name, value in variables
             if optimizers and issubclass(type(value), Module) and name != "_"
         }
@@ -28,9 +32,11 @@ class Pairings:
         for name, optimizer in optimizers.items():
             if name in about_to_go or name == "_":
                 continue
-            trained = {id(p) for group in optimizer.param_groups for p in group["params"]}
-            now = {model for model, parameters in models.items() if parameters & trained}
+            trained = {id(p): p for group in optimizer.param_groups for p in group["params"]}
+            now = {model for model, own in models.items() if own.keys() & trained.keys()}
             replaced = (self._models.get(optimizer, set()) - now) & models.keys()
+            if optimizer not in self._models and not now:
+                replaced = _successors(list(trained.values()), models)
             self._models[optimizer] = now
             warnings += [
                 f"`{model}` has been replaced, but the ranks' `{name}` still points at the "
@@ -38,3 +44,18 @@ class Pairings:
                 for model in sorted(replaced)
             ]
         return warnings
+
+
+def _successors(trained: list[Tensor], models: Mapping[str, Mapping[int, Tensor]]) -> set[str]:
+    """For an optimizer whose model was replaced in the kernel, the models of that model's shape."""
+    alike = {name for name, own in models.items() if _shapes(trained) <= _shapes(own.values())}
+    if not (trained and alike):
+        return set()
+    # A layer or a variable holds a parameter under a name. An optimizer does not.
+    tables = (each for each in gc.get_referrers(trained[0]) if isinstance(each, dict))
+    is_named = any(v is trained[0] and type(k) is str for t in tables for k, v in t.items())
+    return set() if is_named else alike
+
+
+def _shapes(parameters: Collection[Tensor]) -> Counter[object]:
+    return Counter(None if is_lazy(each) else each.shape for each in parameters)

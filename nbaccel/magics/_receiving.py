@@ -105,6 +105,10 @@ def _refill(old: Any, new: Any) -> bool:
         if not old.flags.writeable:
             return False
         old[...] = new
+    elif _fingerprints.has_own_state(type(old)) and hasattr(old, "__setstate__"):
+        if isinstance(old, torch.nn.Module):
+            return False
+        old.__setstate__(new.__getstate__())
     else:
         return False
     return True

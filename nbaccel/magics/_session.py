@@ -90,7 +90,7 @@ class Session:
 
     def _catch_up(self, cell: Supervisor) -> None:
         """Tell the ranks what has changed in the kernel's process."""
-        free = [handle.rank for handle in self.group.handles if handle.alive and not handle.busy]
+        free = self.group.free_ranks
         if (now := ambient.capture()) != self._ambient:
             cell.run(dict.fromkeys(free, _receiving.Follow(now)))
             self._ambient = now
@@ -146,7 +146,7 @@ class Session:
                 if missing := [name for name in names if name not in known]:
                     hint = values.suggestion(missing[0], known)
                     raise ConfigError(f"rank {rank} has no variable `{missing[0]}`.{hint}")
-            free = [h.rank for h in self.group.handles if h.alive and not h.busy]
+            free = self.group.free_ranks
             parcels = cell.run(
                 {r: _receiving.Give(tuple(names), r in ranks, as_list) for r in free}
             )
@@ -197,7 +197,7 @@ class Session:
     def ask_quietly(self, task: Any, ranks: Collection[int], seconds: float) -> dict[int, Any]:
         """The answers of those of `ranks` that are free and quick. It needs no cell to show in."""
         self.group.pump(None, 0)
-        asked = [h for h in self.group.handles if h.rank in ranks and h.alive and not h.busy]
+        asked = [self.group[rank] for rank in self.group.free_ranks if rank in ranks]
         for handle in asked:
             handle.begin(task)
         self.group.wait(None, seconds, lambda: not any(handle.busy for handle in asked))

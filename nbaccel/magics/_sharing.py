@@ -146,6 +146,11 @@ class Sharing:
         """The rank's variables for which the kernel has a later value."""
         return frozenset(name for name in self._copies[rank] if self.is_outdated(rank, name))
 
+    def superseded(self, rank: int) -> list[Any]:
+        """The kernel's values of the variables that the rank has assigned since."""
+        own = (name for name, copy in self._copies[rank].items() if copy.fingerprint is None)
+        return [self.namespace[n] for n in own if self.has(n) and not self.is_outdated(rank, n)]
+
     def sent(self, rank: int, names: Iterable[str]) -> None:
         for name in names:
             self._follow(rank, name, self._fingerprints[name])

@@ -108,6 +108,18 @@ def test_the_history_is_read_in_the_kernel(kernel, on_ranks):
     assert kernel.value("nbaccel.history(rank=1)['loss'].values.tolist()") == [10, 11, 12]
 
 
+def test_each_run_of_a_sweep_has_its_own_chart(kernel, on_ranks):
+    body = """
+        for value in range(3):
+            run = Accelerator()
+            for step in range(2):
+                run.log({"loss": value}, step=step)
+    """
+    markup = html(kernel.run(on_ranks(body)))
+    assert markup.count("<svg") == 3 and "loss (run 3)" in markup
+    assert kernel.value("[a.tolist() for a in nbaccel.history()['loss']]") == [[0, 1], [2, 2]]
+
+
 @pytest.mark.parametrize("points", [50_000, pytest.param(10**6, marks=pytest.mark.integration)])
 def test_a_fast_loop_sends_about_ten_small_messages_a_second(kernel, points):
     body = f"""

@@ -63,6 +63,24 @@ def test_each_rank_has_its_own_history(kernel):
         ("m = nn.Sequential(nn.Dropout(1))", "m[0].p = 2", "m[0].p"),
         ("m = nn.Sequential(nn.Dropout())", "m.eval()", "2 - m[0].training"),
         ("class C: lr = 1\nc = C()", "C.lr = 2", "c.lr"),
+        ("class C:\n def __len__(_): return 1\nc = C()", "C.__len__ = lambda _: 2", "len(c)"),
+        ("sets = [TensorDataset(torch.ones(1))]; sets[0].k = 1", "sets[0].k = 2", "sets[0].k"),
+        (
+            "half, _ = torch.utils.data.random_split(TensorDataset(torch.ones(2)), [1, 1])\n"
+            "half.dataset.k = 1",
+            "half.dataset.k = 2",
+            "half.dataset.k",
+        ),
+        (
+            "import collections; c = collections.Counter(range(30_000))",
+            "c[-1] = 1",
+            "len(c) - 29_999",
+        ),
+        (
+            "import pandas; f = pandas.DataFrame({'a': [1]}); holder = [f]",
+            "f['b'] = 0",
+            "holder[0].shape[1] * (holder[0] is f)",
+        ),
         ("inner = {'k': 1}; outer = [inner]", "inner['k'] = 2", "outer[0]['k']"),
     ],
 )
@@ -162,6 +180,7 @@ def test_an_optimizer_built_on_a_pulled_model_trains_the_ranks_model(kernel):
         ["model = Net()", "%%distributed\nmodel.train();"],
         ["%nbaccel push model"],
         ["%%distributed\nmodel = Net()"],
+        ["%nbaccel pull model", "%nbaccel restart", "%%distributed\nmodel, optimizer;"],
     ],
 )
 def test_replacing_an_optimizers_model_is_reported_once(kernel, cells):
@@ -169,6 +188,29 @@ def test_replacing_an_optimizers_model_is_reported_once(kernel, cells):
     kernel.run("%%distributed\nmodel, optimizer = accelerator.prepare(model, optimizer)")
     text = "".join(kernel.run(code).text for code in [*cells, "%%distributed\nmodel;"])
     assert text.count("`optimizer` still points at the old one") == 1
+
+
+def test_an_optimizer_of_a_model_with_no_name_is_not_reported(kernel):
+    kernel.run("nets = [Net()]; twin = Net(); optimizer = torch.optim.SGD(nets[0].parameters())")
+    assert kernel.run("%%distributed\nnets, twin, optimizer;").text == ""
+
+
+def test_a_new_optimizer_does_not_bring_the_kernels_stale_weights(kernel):
+    kernel.run("model, optimizer, loader = build(6)")
+    kernel.run("""%%distributed
+model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+epoch(model, optimizer, loader, accelerator.backward)""")
+    kernel.run("nn.init.ones_(model.layers[0].weight)\nnew = torch.optim.SGD(model.parameters())")
+    look = "new.param_groups[0]['params'][0] is next(model.parameters())"
+    look += ", distance(model, in_one_process(12, 1)) < 1e-5"
+    assert kernel.on_ranks(look) == [(True, True)] * 2
+
+
+def test_a_pulled_model_that_is_kept_is_not_the_one_that_the_ranks_train(kernel):
+    kernel.run("%%distributed\nmodel = nn.Linear(1, 1); nn.init.ones_(model.bias)")
+    kernel.run("%nbaccel pull model\nbest = model")
+    kernel.run("%%distributed\nnn.init.zeros_(model.bias)")
+    assert kernel.on_ranks("best.bias.item(), model.bias.item()") == [(1, 0)] * 2
 
 
 def test_replacing_both_is_not_reported(kernel):
