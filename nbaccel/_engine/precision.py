@@ -80,4 +80,8 @@ class Precision:
 
 def _overflow_flags(scaler: torch.amp.GradScaler, optimizer: Optimizer) -> list[Tensor]:
     # A fused optimizer is called even on overflow, so there is no public way to tell.
-    return [flag.clone() for flag in scaler._found_inf_per_device(optimizer).values()]
+    flags = scaler._found_inf_per_device(optimizer).values()
+    if getattr(optimizer, "_step_supports_amp_scaling", False):
+        return [flag.clone() for flag in flags]
+    # The scaler is about to wait for these anyway. Read later, they would wait for the step too.
+    return [flag.to("cpu", copy=True) for flag in flags]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -50,7 +51,7 @@ class Updates:
         return _distinct(parameter for owner in owners for parameter in owner.parameters())
 
     def before_backward(self, hold: bool) -> None:
-        self._update_scale()  # If gradients were unscaled and then never applied.
+        self._update_scale()  # If gradients were unscaled and have not been applied.
         for slot in self.slots:
             slot.fresh, slot.finished, slot.clearing_put_off = True, False, False
             slot.held |= hold
@@ -104,6 +105,7 @@ class Updates:
         finally:
             slot.fresh = slot.finished = slot.held = slot.clearing_put_off = False
             slot.spent = True
+            torch.clear_autocast_cache()  # Inside autocast, its copies of the weights are now old.
             if not any(other.finished for other in self.slots):
                 self._update_scale()
         return result
@@ -140,7 +142,11 @@ class Updates:
     def _update_scale(self) -> None:
         if (change := self._strategy.precision.update_scale()) is None:
             return
-        # Another optimizer's gradients may still carry the old scale.
-        waiting = (slot for slot in self.slots if slot.fresh and not slot.finished)
-        if scaled := _distinct(p for slot in waiting for p in slot.parameters()):
+        # Gradients that still wait for their step carry the old scale, or none, and need the new.
+        unscaled = {id(p): p for slot in self.slots if slot.finished for p in slot.parameters()}
+        waiting = (p for slot in self.slots if slot.fresh for p in slot.parameters())
+        if scaled := _distinct(p for p in waiting if id(p) not in unscaled):
             self._strategy.scale_gradients(scaled, change)
+        if unscaled:
+            scale = self._strategy.precision.loss_scale()
+            self._strategy.scale_gradients(list(unscaled.values()), scale)

@@ -39,7 +39,6 @@ class DataParallel(Strategy):
         if place:
             model.to(self.device)
         replica = Replica(self.transform(model), self.precision, self.communicator, self._options)
-        self._replicas.append(replica)
         return models.routed(replica)
 
     def no_sync(self, model: nn.Module) -> AbstractContextManager[object]:
@@ -61,6 +60,11 @@ class DataParallel(Strategy):
         for joinable in joinables:
             Join([joinable], enable=False)  # Or each later step would still wait for stragglers.
 
+    def backward(self, loss: Tensor, last: bool, **kwargs: Any) -> None:
+        for replica in self._replicas:
+            replica.before_backward(loss)
+        super().backward(loss, last, **kwargs)
+
     def finish_gradients(self, optimizer: Optimizer) -> None:
         for replica in self._replicas:
             replica.finish(optimizer)
@@ -76,9 +80,6 @@ class DataParallel(Strategy):
 
     def track(self, prepared: Sequence[nn.Module]) -> None:
         self._replicas = [r for r in map(models.route_of, prepared) if isinstance(r, Replica)]
-
-    def clear(self) -> None:
-        self._replicas.clear()
 
 
 def _joinable(prepared: Any) -> Any:

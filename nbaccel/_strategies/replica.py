@@ -4,12 +4,14 @@ import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
+from torch.autograd.graph import Node, get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -39,6 +41,23 @@ class _Entrance(nn.Module):
         return call(*args, **kwargs)
 
 
+@dataclass
+class _Passes:
+    """What DDP has seen. Autograd holds on to this, so it must not refer to the model."""
+
+    is_armed: bool = False
+    """Whether DDP will reduce the next backward pass. It reduces one for each forward pass."""
+    forwards: int = 0
+    """How many there have been since the last gradient arrived."""
+    arrivals: int = 0
+    was_reduced: bool = False
+    """Whether DDP was armed when the last gradient arrived."""
+
+    def arrive(self, _gradients: object) -> None:
+        self.arrivals += 1
+        self.forwards, self.was_reduced = 0, self.is_armed
+
+
 class Replica(Route):
     """DDP reduces during the backward pass. What it cannot see is reduced before the update."""
 
@@ -52,8 +71,10 @@ class Replica(Route):
         super().__init__(model, precision)
         self._communicator, self._options = communicator, options
         self._local = False
-        self._passes, self._was_reduced = 0, False
-        self._passes_at_update: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
+        self._passes = _Passes()
+        self._accumulators: list[Node] = []
+        self._watched = 0
+        self._arrivals_at_update: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
         self.ddp: DistributedDataParallel | None = None
         if earlier := _newest.get(id(model)):
             earlier._retire()
@@ -64,7 +85,7 @@ class Replica(Route):
 
     def _distrust_last_pass(self) -> None:
         """Its reducer may be replaced, and a new one knows nothing of that forward pass."""
-        self._was_reduced = False
+        self._passes.is_armed = self._passes.was_reduced = False
 
     def _require_same_model(self) -> None:
         mine = [(name, tuple(p.shape), p.requires_grad) for name, p in self._named()]
@@ -103,12 +124,22 @@ class Replica(Route):
             warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
             self.ddp = DistributedDataParallel(_Entrance(self.model), **arguments)
         hooks.register(self.ddp, self._options)
+        self._accumulators = [get_gradient_edge(parameter).node for parameter in self._tracked]
+        # If every parameter has to get a gradient, one speaks for all, and costs next to nothing.
+        self._watch(len(self._tracked) if self.ddp.find_unused_parameters else 1)
+
+    def _watch(self, count: int) -> None:
+        """Note the arrival of gradients at the first `count` parameters."""
+        for accumulator in self._accumulators[self._watched : count]:
+            accumulator.register_prehook(self._passes.arrive)
+        self._watched = count
 
     def _retire(self) -> None:
         """Take this reducer's hooks off the parameters."""
         if self.ddp is not None:
             self.ddp._remove_autograd_hooks()
-        self.ddp = None
+        self.ddp, self._accumulators, self._watched = None, [], 0
+        self._passes = _Passes(arrivals=self._passes.arrivals)
 
     def attribute(self, name: str) -> Any:
         # What code written for a bare DDP module reaches for.
@@ -137,8 +168,9 @@ class Replica(Route):
         # DDP would wait for ever for a parameter that has been frozen since `prepare`.
         ddp = self.ddp if not trains or all(p.requires_grad for p in self._tracked) else None
         if trains and (ddp is not None or any(p.requires_grad for p in self._tracked)):
-            self._passes += 1
-            self._was_reduced = ddp is not None and not self._local
+            self._passes.forwards += 1
+            self._passes.is_armed = ddp is not None and not self._local
+            self._passes.was_reduced &= self._passes.is_armed
         if ddp is None:
             return self.cast(call, *args, **kwargs)
         if trains:
@@ -174,12 +206,26 @@ class Replica(Route):
                 "to Accelerator."
             ) from None
 
+    def before_backward(self, loss: Tensor) -> None:
+        passes, ddp = self._passes, self.ddp
+        if ddp is None:
+            return
+        if not passes.forwards:
+            passes.is_armed = False
+            if passes.was_reduced:  # This pass may add to any of the averaged gradients.
+                self._watch(len(self._tracked))
+        elif passes.forwards > 1 and passes.is_armed and ddp.find_unused_parameters:
+            # DDP takes as unused whatever the last call alone did not use.
+            ddp.reducer.prepare_for_backward([loss])
+
     def finish(self, optimizer: Optimizer) -> None:
         """Average the gradients that DDP has not: those of `model.encoder(x)`, for instance."""
         if self._local:
             return
-        is_seen = self._was_reduced and self._passes != self._passes_at_update.get(optimizer, 0)
-        self._passes_at_update[optimizer] = self._passes
+        passes = self._passes
+        is_seen = passes.was_reduced and passes.arrivals != self._arrivals_at_update.get(optimizer)
+        self._arrivals_at_update[optimizer] = passes.arrivals
+        passes.is_armed &= passes.forwards > 0
         if self.ddp is not None:
             self._require_all_used()
         missed = [p for p in self._frozen + ([] if is_seen else self._tracked) if p.requires_grad]
@@ -187,6 +233,8 @@ class Replica(Route):
             own = {id(p) for group in optimizer.param_groups for p in group["params"]}
             if missed := [p for p in missed if id(p) in own]:
                 self._average(missed)
+                if not is_seen:  # A static graph may never use the first parameter.
+                    self._watch(len(self._tracked))
 
     @torch.no_grad()
     def _average(self, parameters: list[nn.Parameter]) -> None:
@@ -236,3 +284,4 @@ class Replica(Route):
                 parameter.backward(torch.zeros_like(parameter))
         for parameter in self._tracked:
             parameter.grad = None
+        self._distrust_last_pass()

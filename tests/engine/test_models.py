@@ -2,6 +2,7 @@ import copy
 import inspect
 import io
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from nbaccel import Accelerator, ConfigError, RankError
+from nbaccel._strategies.replica import Replica
 from nbaccel.utils import DDPCommunicationHookType as Hook
 from nbaccel.utils import DistributedDataParallelKwargs
 from tests.engine.support import (
@@ -44,6 +46,16 @@ class Rich(Net):
 
     def learn(self, x, y):
         self.loss(x, y).backward()
+
+    def learn_and_tell(self, x, y, backward):
+        backward(loss := self.loss(x, y))
+        return loss
+
+    def features(self, x):
+        return self.body(x)
+
+    def score(self, features):
+        return self.head(features)
 
     def describe(self):
         return f"at {self.temperature}"
@@ -78,6 +90,67 @@ def test_every_way_into_a_model_trains_it_as_forward_does(ranks):
     ]
     results = on_ranks(ranks, lambda: [train(way, ranks) for way in ways])
     assert_all_close(results, [plain_training(48, 12)] * len(ways))
+
+
+def test_gradients_are_averaged_in_any_order_of_forward_and_backward_passes():
+    def twice(model, x, y, backward):
+        backward(mse(model(x), y))
+        backward(mse(model.head(x.repeat(1, 2)), y))
+
+    def retained(model, x, y, backward):
+        backward(mse(prediction := model(x), y), retain_graph=True)
+        backward(mse(prediction, 0))
+
+    def looked_at_afterwards(model, x, y, backward):
+        backward(mse(model.head(model.body(x)), y))
+        model(x)
+
+    def two_methods(model, x, y, backward):
+        backward(mse(model.features(x), y) + mse(model.score(x.repeat(1, 2)), y))
+
+    ways = [
+        twice,
+        retained,
+        looked_at_afterwards,
+        two_methods,
+        lambda model, x, y, backward: model.learn_and_tell(x, y, backward),
+        lambda model, x, y, backward: model.learn_and_tell(x, y, torch.Tensor.backward),
+    ]
+
+    def run(way, ranks, finds):
+        model, backward = Rich(), torch.Tensor.backward
+        optimizer, loader = sgd(model), loader_of(48, 12 // ranks)
+        if ranks > 1:
+            handlers = [DistributedDataParallelKwargs(find_unused_parameters=finds)]
+            accelerator = Accelerator(kwargs_handlers=handlers)
+            model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+            backward = accelerator.backward
+        for x, y in loader:
+            optimizer.zero_grad()
+            way(model, x, y, backward)
+            optimizer.step()
+        return weights(model)
+
+    def every_way(ranks):
+        return [run(way, ranks, finds) for way in ways for finds in (False, True)]
+
+    assert_all_close(on_ranks(2, every_way, 2), every_way(1))
+
+
+def test_what_ddp_has_averaged_is_not_averaged_again():
+    def run():
+        accelerator, first, second = Accelerator(gradient_accumulation_steps=2), Net(), Net()
+        first, second, *optimizers = accelerator.prepare(first, second, sgd(first), sgd(second))
+        with mock.patch.object(Replica, "_average") as average:
+            for _ in range(4):
+                with accelerator.accumulate(first, second):
+                    for loss in first.loss(*samples(2)), second(samples(2)[0]).sum():
+                        accelerator.backward(loss)
+                    for optimizer in optimizers:
+                        optimizer.step()
+        return average.call_count
+
+    assert on_ranks(2, run) == [0, 0]
 
 
 def test_one_rank_may_call_methods_that_do_not_train():

@@ -104,6 +104,41 @@ def test_two_optimizers_stay_right_while_the_scale_changes(clip):
     torch.testing.assert_close(weights(model), plain_training(36, 12, 1), atol=2e-3, rtol=0)
 
 
+@pytest.mark.parametrize("growth_interval", [1, 100])
+def test_gradients_that_were_clipped_can_wait_through_another_backward_pass(growth_interval):
+    def run(prepare, backward, clip):
+        first, second = Net(1), Net(2)
+        *models, one, other = prepare(first, second, sgd(first), sgd(second))
+        for x, y in loader_of(24, 12):
+            for model in *models, models[0]:
+                backward(model.loss(x, y))
+                clip(model.parameters(), 0.5)
+            for optimizer in one, other:
+                optimizer.step()
+                optimizer.zero_grad()
+        return weights(first), weights(second)
+
+    handlers = [GradScalerKwargs(init_scale=16.0, growth_interval=growth_interval)]
+    accelerator = Accelerator(mixed_precision="fp16", kwargs_handlers=handlers)
+    ours = run(accelerator.prepare, accelerator.backward, accelerator.clip_grad_norm_)
+    plain = run(lambda *parts: parts, torch.Tensor.backward, nn.utils.clip_grad_norm_)
+    torch.testing.assert_close(ours, plain, atol=1e-3, rtol=0)
+
+
+def test_a_method_that_trains_computes_with_the_weights_of_each_step():
+    class Learner(Net):
+        def fit(self, optimizer):
+            for x, y in loader_of(48, 12):
+                optimizer.zero_grad()
+                self.loss(x, y).backward()
+                optimizer.step()
+
+    model = Learner()
+    model, optimizer = Accelerator(mixed_precision="bf16", cpu=True).prepare(model, sgd(model))
+    model.fit(optimizer)
+    torch.testing.assert_close(weights(model), plain_training(48, 12, 1), atol=5e-3, rtol=0)
+
+
 def test_a_step_given_up_after_unscaling_does_not_spoil_the_next():
     handlers = [GradScalerKwargs(init_scale=64.0)]
     accelerator, model = Accelerator(mixed_precision="fp16", kwargs_handlers=handlers), Net()
