@@ -1,7 +1,7 @@
 """Deals one shared order of batches to the ranks, as pure functions."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, cycle, islice, pairwise
 from typing import Any, NamedTuple
 
@@ -85,6 +85,11 @@ def deal(
     """The rounds after the first `skip` of `batches`. Given their `length`, it reads none ahead."""
     source = iter(batches)
     head = list(islice(source, rules.per_round))
+    if length is None and rules.ranks > 1:
+        source = chain(following := list(islice(source, max(2 - len(head), 0))), source)
+        sizes = [batch.size for batch in (*head, *following)]
+        if len(sizes) > 1 and rules.batch_size not in sizes:
+            rules = replace(rules, batch_size=None)  # It counts something else, such as tokens.
     remaining = None if length is None else length - skip
     for group, last in _groups(islice(chain(head, source), skip, None), rules, remaining):
         if rules.ranks == 1:

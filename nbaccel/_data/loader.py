@@ -2,6 +2,7 @@
 
 import dataclasses
 import operator
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -35,6 +36,10 @@ class _Place:
     steps: int = 0
     """How many batches this rank has been given since."""
     at_end: bool = False
+    is_idle: bool = False
+    """Whether it was left early with no training in it."""
+    was_named: bool = False
+    """Whether `set_epoch` has said that this is the epoch to go on with."""
     ahead: deque[tuple[Host, list[Any]]] = field(default_factory=deque)
     """The generators' states before each batch that is loaded and not yet given."""
 
@@ -48,7 +53,7 @@ class PreparedLoader(DataLoader[Any]):
 
     _OWN = frozenset(
         ("_reader", "_feed", "_on_start", "_epochs", "_place", "_resumes", "_loop", "_born")
-    ) | {"_is_open", "_was_loaded", "_in_doubt"}
+    ) | {"_is_open", "_was_loaded", "_in_doubt", "_unused"}
 
     def __init__(
         self,
@@ -63,8 +68,10 @@ class PreparedLoader(DataLoader[Any]):
         self._epochs = Epochs(loader)
         self._place: _Place | None = None
         self._resumes = False
+        self._unused: tuple[dict[str, Any], int] | None = None
+        """A loaded state, and the count of training calls then, until a pass makes use of it."""
         self._loop: Loop | None = None
-        self._born = loops.here().backward_passes
+        self._born = loops.here().training_calls
         self._is_open = self._was_loaded = self._in_doubt = False
         recovery.on_failure(self._after_failure)
 
@@ -105,6 +112,11 @@ class PreparedLoader(DataLoader[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Number the next pass. Without this, each pass has the number after the last one's."""
+        self._undo_look()
+        if self._resumes and self._place is not None:
+            self._place.was_named = True
+            if epoch > self._place.epoch:
+                self._place, self._resumes, self._unused = None, False, None
         self._epochs.set(epoch)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
@@ -116,7 +128,9 @@ class PreparedLoader(DataLoader[Any]):
         # Any other pass is the same at every epoch number, and one rank may take it alone.
         if self._in_doubt and (self._was_loaded or self._epochs.are_followed):
             self.realign()
+        self._undo_look()
         resumed = self._resumed(skip)
+        self._unused = self._unused if resumed else None
         self._close(here)
         if skip == 0 and resumed is not None and resumed.at_end:
             deque(self._pass(here, resumed, None), maxlen=0)  # The caller means the next epoch.
@@ -124,6 +138,22 @@ class PreparedLoader(DataLoader[Any]):
         if resumed is None and self._on_start is not None:
             self._on_start()
         yield from self._pass(here, resumed, skip and skip * reader.rules.per_round)
+        is_empty = self._loop is not None and not self._loop.steps
+        if is_empty and resumed and skip is None and not resumed.was_named:
+            warnings.warn(
+                f"This pass is empty: the checkpoint was saved at the last batch of epoch "
+                f"{resumed.epoch}. If your loop counts this pass as the next epoch, it has lost "
+                "one: call `loader.set_epoch(epoch)` before each pass.",
+                stacklevel=2,
+            )
+
+    def _undo_look(self) -> None:
+        """`next(iter(loader))` between `load_state` and training does not use up the place."""
+        if self._unused is not None and self._loop is not None and len(self._loop.steps) == 1:
+            (state, calls), here = self._unused, loops.here()
+            if calls == here.training_calls:
+                self._close(here)
+                self.load_state_dict(state)
 
     def _after_failure(self) -> None:
         self._close(loops.here())
@@ -162,11 +192,11 @@ class PreparedLoader(DataLoader[Any]):
     def _pass(self, here: loops.Loops, resumed: _Place | None, skip: int | None) -> Iterator[Any]:
         reader = self._reader
         place = resumed or self._fresh(skip or 0)
-        self.set_epoch(place.epoch)
+        self._epochs.set(place.epoch)
         length = None if length_of(reader.loader) is None else reader.steps(self._position(place))
         loop = Loop(length, reader.interleaved)
         self._place, self._loop, self._is_open = place, loop, True
-        trained_before = here.backward_passes
+        trained_before = here.training_calls
         coming: deque[Step] = deque()
         try:
             loaded = self._replayed(place) if resumed else reader.read(self._start(place))
@@ -177,11 +207,13 @@ class PreparedLoader(DataLoader[Any]):
                 place.steps, place.at_end = place.steps + 1, step.last
                 here.advance(loop, step)
                 yield batch
-            here.completed, is_over = loop, True
-        except BaseException:
-            # A training loop that is left early is there to be resumed. A look at a few
-            # validation batches is not.
-            is_over = here.backward_passes == trained_before > self._born
+            here.completed, is_over, self._unused = loop, True, None
+        except BaseException as reason:
+            place.is_idle = here.training_calls == trained_before
+            is_look = isinstance(reason, GeneratorExit) and len(loop.steps) == 1
+            is_over = place.is_idle and (is_look or trained_before > self._born)
+            if here.current is loop and loop.time == here.time and place.at_end:
+                here.completed = loop  # As under `zip(range(len(loader)), loader)`.
             raise
         finally:
             if self._loop is loop:
@@ -250,13 +282,17 @@ class PreparedLoader(DataLoader[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """Where this rank is: its epoch, and its place in a pass that has not finished."""
+        if not self._is_open:
+            self._undo_look()
         place, rules = self._place, self._reader.rules
         state: dict[str, Any] = {
             "epoch": self._epochs.number,
             "generators": randomness.states_of(self._generators()),
             "pass": None,
         }
-        if place is not None:
+        # A loop that is left early is there to be resumed, unless it is a look at a few batches
+        # in a run that trains.
+        if place is not None and not (place.is_idle and loops.here().training_calls > self._born):
             state["pass"] = {
                 "epoch": place.epoch,
                 "random": place.host.stored(),
@@ -280,6 +316,7 @@ class PreparedLoader(DataLoader[Any]):
         randomness.set_states(self._generators(), state["generators"])
         self._place = None if state["pass"] is None else self._loaded(state["pass"])
         self._resumes = self._place is not None
+        self._unused = (state, loops.here().training_calls) if self._resumes else None
 
     def _loaded(self, saved: dict[str, Any]) -> _Place:
         reader, rules = self._reader, self._reader.rules

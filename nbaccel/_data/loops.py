@@ -28,6 +28,7 @@ class Loop:
     running: bool = True
     time: int = 0
     """The value of `Loops.time` at its latest batch."""
+    was_gathered: bool = False
 
     @property
     def remaining(self) -> int | None:
@@ -40,7 +41,10 @@ class Loops:
         self._running: list[Loop] = []
         self.completed: Loop | None = None
         """The last loop that ran to its end, until another takes a step."""
-        self.backward_passes = 0
+        self.ungathered: dict[int, int] = {}
+        """The padding of earlier such loops that no metric came from, by their number of rows."""
+        self.training_calls = 0
+        """How many backward passes and optimizer steps there have been."""
         self.time = 0
         """How many batches all loops have given."""
 
@@ -56,6 +60,9 @@ class Loops:
     def advance(self, loop: Loop, step: Step) -> None:
         # An endless loop then grows by one pointer a step.
         loop.steps.append(loop.steps[-1] if loop.steps[-1:] == [step] else step)
+        if (done := self.completed) is not None and not done.was_gathered:
+            rows = sum(each.size or 0 for each in done.steps)
+            self.ungathered[rows] = sum(each.padding for each in done.steps)
         loop.running, self.completed = True, None
         loop.time = self.time = self.time + 1
         if self.current is not loop:

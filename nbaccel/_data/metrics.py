@@ -15,6 +15,16 @@ from nbaccel._runtime import collectives, nested
 from nbaccel._runtime.communicator import Communicator
 
 _CALL = "gather_for_metrics()"
+_IN_LOOP = (
+    "gather_for_metrics() cannot remove the padding of this last batch from {}, which does not "
+    "have one entry for each sample, so some samples count twice in it. Gather a value for each "
+    "sample, and take means afterwards."
+)
+_AFTER_LOOP = (
+    "gather_for_metrics() cannot tell which entries of {} come from the padding of a loader's last "
+    "batch, so some samples may count twice. Call it inside the loop, or straight after it with "
+    "one entry for each sample. For a value that comes from no loader, use gather()."
+)
 
 
 class Layout(NamedTuple):
@@ -58,6 +68,8 @@ def gather_for_metrics(communicator: Communicator, value: Any, as_objects: bool 
     steps = [] if loop is None else loop.steps[-1:] if here.current else loop.steps
     layout = Layout([step[:2] for step in steps], bool(loop and loop.interleaved))
     ranks = (steps[-1] if here.current else Step()).ranks
+    if loop is not None:
+        loop.was_gathered = True
 
     def is_leaf(part: Any) -> bool:
         is_list = isinstance(part, list) and (as_objects or id(part) in proven)
@@ -85,11 +97,22 @@ def gather_for_metrics(communicator: Communicator, value: Any, as_objects: bool 
         told = tuple(exchange(described()))
     collectives.require_same_paths(_CALL, told)
     leaves = nested.by_path(value, is_leaf)
-    done = {}
+    done, doubtful = {}, []
     for path in told[0]:
         parts = [each[path] for each in told]
         joined, counts = _joined(communicator, path, leaves[path], parts)
-        done[path] = _trimmed(path, joined, counts, layouts, here.current is not None)
+        done[path], is_exact = _trimmed(joined, counts, layouts, here.current is not None)
+        if not here.current and len(layouts) > 1:
+            # It may come from a loop before the last.
+            own = counts[communicator.topology.rank]
+            removed = sum(step.padding for step in steps) if own == layout.size else 0
+            is_exact &= not own or here.ungathered.get(own, removed) == removed
+        if not is_exact:
+            doubtful.append(path)
+    if doubtful:
+        more = f" and {len(doubtful) - 3} more" if len(doubtful) > 3 else ""
+        message = _IN_LOOP if here.current else _AFTER_LOOP
+        warnings.warn(message.format(", ".join(doubtful[:3]) + more), stacklevel=3)
     return nested.with_leaves(value, map(done.get, leaves), is_leaf)
 
 
@@ -126,24 +149,18 @@ def _kind(part: Any) -> str:
 
 
 def _trimmed(
-    path: str, joined: Any, counts: list[int | None], layouts: Sequence[Layout], in_loop: bool
-) -> Any:
+    joined: Any, counts: list[int | None], layouts: Sequence[Layout], in_loop: bool
+) -> tuple[Any, bool]:
+    """`joined` in the loader's order, and whether it is free of padding."""
     is_padded = any(padding for layout in layouts for _, padding in layout.steps)
     is_in_order = in_loop and not layouts[0].interleaved
     if joined is None or len(layouts) == 1 or (is_in_order and not is_padded):
-        return joined
+        return joined, True
     kept = kept_rows(layouts, counts)
     if kept is None:
-        if in_loop and is_padded:
-            warnings.warn(
-                f"{_CALL} cannot remove the padding of this last batch from {path}, which does "
-                "not have one entry for each sample, so some samples count twice in it. Gather a "
-                "value for each sample, and take means afterwards.",
-                stacklevel=4,
-            )
-        return joined
+        return joined, not is_padded
     if kept == list(range(len(kept))):
-        return joined[: len(kept)]
-    return (
-        type(joined)(joined[r] for r in kept) if isinstance(joined, list | tuple) else joined[kept]
-    )
+        return joined[: len(kept)], True
+    if isinstance(joined, list | tuple):
+        return type(joined)(joined[row] for row in kept), True
+    return joined[kept], True

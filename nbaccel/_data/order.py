@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import (
     BatchSampler,
@@ -51,7 +52,9 @@ def drawn(sampler: Iterable[Any], seed: int) -> Iterator[Any]:
     """This rank's own draw of `sampler`, which can be replayed."""
     if type(_innermost(sampler)) in (*_FIXED, *_SHUFFLED_AT_ONCE):
         return iter(sampler)
-    return randomness.isolated(sampler, seed)
+    # Batches are read ahead, and a batch sampler may fill one list again and again.
+    items = randomness.isolated(sampler, seed)
+    return (copy.copy(item) if isinstance(item, list | np.ndarray) else item for item in items)
 
 
 def shared(

@@ -25,7 +25,8 @@ class WholeBatches:
         if set(map(type, indices)) != {int}:
             return default_collate([dataset[index] for index in indices])
         rows = torch.from_numpy(np.array(indices))
-        return [tensor[rows].contiguous() for tensor in dataset.tensors]
+        # Indexing would copy `rows` to a GPU by itself, and wait for the device to do so.
+        return [t[rows.to(t.device, non_blocking=True)].contiguous() for t in dataset.tensors]
 
 
 def suits(loader: DataLoader[Any]) -> bool:

@@ -65,7 +65,7 @@ class Accumulation:
     @contextmanager
     def accumulate(self, models: Sequence[nn.Module]) -> Iterator[None]:
         before = dataclasses.replace(self._window), self.sync_gradients
-        passes = loops.here().backward_passes
+        passes = loops.here().training_calls
         if self._is_new_batch(models):
             self._advance()
             self._time = loops.here().time
@@ -77,7 +77,7 @@ class Accumulation:
                         stack.enter_context(self._strategy.no_sync(model))
                 yield
         except BaseException:
-            if loops.here().backward_passes == passes:
+            if loops.here().training_calls == passes:
                 self._window, self.sync_gradients = before  # The batch does not count.
                 self._entered.clear()
             else:
@@ -126,7 +126,7 @@ class Accumulation:
                 batches = 1  # The earlier batches of this window had no backward pass.
             window.divisor = batches if counted is None else self._mean(counted) * batches
         self.updates.before_backward(hold=not last)
-        loops.here().backward_passes += 1
+        loops.here().training_calls += 1
         recovery.note_step()
         is_one = isinstance(window.divisor, int) and window.divisor == 1
         self._strategy.backward(loss if is_one else loss / window.divisor, last, **kwargs)

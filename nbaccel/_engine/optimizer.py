@@ -34,6 +34,7 @@ class PreparedOptimizer(Optimizer):
         self._accumulation, self._precision = accumulation, precision
         self.calls = 0
         """How often `step` has been called."""
+        self.updates_made = 0
         self.last_loop: loops.Loop | None = None
         """The loader's loop in which `step` was last called."""
 
@@ -58,8 +59,11 @@ class PreparedOptimizer(Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         self.calls += 1
-        self.last_loop = loops.here().current
+        here = loops.here()
+        here.training_calls += 1
+        self.last_loop = here.current
         if self._accumulation.sync_gradients:
+            self.updates_made += 1
             return self._updates.step(self._slot, closure)
         loss = None if closure is None else closure()
         self._slot.spent = False

@@ -20,6 +20,8 @@ class PreparedScheduler:
     _accumulation: Accumulation
     _communicator: Communicator
     _per_update: int | None
+    _last_call: tuple[loops.Loop | None, int]
+    """The loop that it was in, and how many updates the optimizer had made."""
 
     def __init__(
         self,
@@ -36,6 +38,7 @@ class PreparedScheduler:
             _accumulation=accumulation,
             _communicator=communicator,
             _per_update=per_update,
+            _last_call=(None, 0),
         )
 
     def _nbaccel_plain(self) -> Any:
@@ -69,8 +72,8 @@ class PreparedScheduler:
             return 1
         optimizer, loop = self._find_optimizer(), loops.here().current
         if optimizer is not None and optimizer.last_loop is not None:
-            if not optimizer.last_loop.running and not self._accumulation.is_accumulating:
-                return 1  # At the end of an epoch.
+            if self._ends_epoch(optimizer.last_loop, optimizer.updates_made):
+                return 1
         elif optimizer is not None and optimizer.calls:
             loop = None
         is_waiting = not self._accumulation.sync_gradients
@@ -79,6 +82,13 @@ class PreparedScheduler:
         if optimizer is not None and optimizer.step_was_skipped:
             return 0
         return 1 if loop is None else self._per_update
+
+    def _ends_epoch(self, loop: loops.Loop, updates: int) -> bool:
+        (last_loop, last_updates), vars(self)["_last_call"] = self._last_call, (loop, updates)
+        # An iterator that has given its last batch runs on until it is asked for another.
+        has_sat_out = last_loop is not loop and updates > last_updates + 1
+        is_over = not loop.running or (has_sat_out and loop.steps[-1].last)
+        return is_over and not self._accumulation.is_accumulating
 
     def _step_on_metric(self, metrics: Any, *args: Any, **kwargs: Any) -> None:
         told = self._communicator.exchange("scheduler.step()", float(metrics))

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import warnings
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,6 +15,8 @@ from nbaccel._engine.strategy import Strategy
 from tests.checkpoint.support import Box, network
 from tests.data.support import Rows, Stream, ids
 from tests.engine.support import on_ranks, samples, sgd, weights
+
+pytestmark = pytest.mark.filterwarnings("ignore:This pass is empty")
 
 COUNT = 23
 X = samples(COUNT)[0]
@@ -235,3 +238,53 @@ def test_after_a_save_at_the_last_batch_skipping_says_which_epoch_is_meant(skip,
     assert (
         ids(second if skip is None else Accelerator().skip_first_batches(second, skip)) == expected
     )
+
+
+def two_loaders():
+    accelerator = Accelerator()
+    return accelerator, *accelerator.prepare(DataLoader(Rows(3)), DataLoader(Rows(3)))
+
+
+def train_on(accelerator, batches):
+    for _ in batches:
+        accelerator.backward(torch.ones((), requires_grad=True))
+
+
+@pytest.mark.parametrize("looks", [1, 2])
+def test_a_look_at_some_batches_before_training_moves_no_loader(looks, tmp_path):
+    accelerator, train, check = two_loaders()
+    list(itertools.islice(check, looks))
+    train_on(accelerator, itertools.islice(train, 1))
+    accelerator.save_state(tmp_path)
+    accelerator, train, check = two_loaders()
+    accelerator.load_state(tmp_path)
+    next(iter(train))
+    accelerator.load_state(accelerator.save_state(tmp_path))
+    next(kept := iter(train))
+    whole = ids(DataLoader(Rows(3)))
+    assert (ids(train), ids(train), ids(check)) == (whole[1:], whole, whole)
+    kept.close()
+
+
+@pytest.mark.parametrize("steps", [2, 3])
+def test_set_epoch_says_whether_a_loop_that_was_left_goes_on(steps, tmp_path):
+    accelerator, train, _ = two_loaders()
+    train_on(accelerator, itertools.islice(train, steps))
+    accelerator.save_state(tmp_path)
+    whole = ids(DataLoader(Rows(3)))
+    accelerator.load_state(tmp_path)
+    train.set_epoch(1)
+    assert ids(train) == whole
+    accelerator.load_state(tmp_path)
+    train.set_epoch(0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert ids(train) == whole[steps:]
+
+
+def test_an_empty_resumed_pass_is_warned_of(tmp_path):
+    accelerator, train, _ = two_loaders()
+    train_on(accelerator, zip(range(len(train)), train, strict=False))
+    accelerator.load_state(accelerator.save_state(tmp_path))
+    with pytest.warns(UserWarning, match="last batch of epoch 0.*set_epoch"):
+        assert ids(train) == []

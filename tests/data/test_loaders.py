@@ -234,3 +234,26 @@ def test_batches_arrive_on_the_gpu_unchanged():
         assert ours["x"].device == accelerator.device
         assert torch.equal(ours["x"].cpu(), theirs["x"])
         assert ours["text"] == theirs["text"]
+
+
+class Refilling:
+    """A batch sampler that has one list, and a budget of tokens."""
+
+    batch_size = 64
+
+    def __iter__(self):
+        batch = []
+        for batch[:] in [0, 1], [2, 3, 4], [5, 6], [7, 8, 9]:
+            yield batch
+
+
+def test_a_batch_sampler_may_reuse_its_list_and_count_tokens():
+    def run(split):
+        accelerator = Accelerator(split_batches=split)
+        return ids(accelerator.prepare(DataLoader(Rows(10), batch_sampler=Refilling())))
+
+    plain = ids(DataLoader(Rows(10), batch_sampler=Refilling()))
+    assert run(False) == plain
+    (first, left), (second, right) = on_ranks(2, lambda: (run(False), run(True)))
+    assert (first, second) == (plain[::2], plain[1::2])
+    assert [one + other for one, other in zip(left, right, strict=True)] == plain

@@ -150,3 +150,23 @@ def test_ragged_samples_that_look_like_fields_on_one_rank_are_still_samples():
         return lengths
 
     assert on_ranks(2, run) == [list(range(5))] * 2
+
+
+def test_after_a_loop_it_trims_or_says_that_it_cannot():
+    def run():
+        accelerator = Accelerator()
+        padded, even = accelerator.prepare(DataLoader(range(5), 2), DataLoader(range(8), 2))
+
+        def gather(value):
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                result = accelerator.gather_for_metrics(value)
+            return len(caught) or result.tolist()
+
+        assert gather(list(padded)) == 1
+        assert gather(torch.cat(list(itertools.islice(padded, len(padded))))) == list(range(5))
+        assert gather(torch.cat(list(even))) == list(range(8))
+        earlier, _ = torch.cat(list(padded)), list(even)
+        assert gather(earlier) == 1
+
+    on_ranks(2, run)

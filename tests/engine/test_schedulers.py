@@ -57,6 +57,20 @@ def test_outside_a_loop_it_advances_once_for_each_call():
     assert on_ranks(2, run) == [3, 3]
 
 
+def test_an_epoch_ends_with_its_last_batch_even_if_the_iterator_is_kept():
+    def run():
+        _, optimizer, scheduler, loader = prepared(counter)
+        for _ in range(3):
+            batches = iter(loader)
+            for _ in range(len(loader)):
+                next(batches)
+                optimizer.step()
+            scheduler.step()
+        return scheduler.last_epoch
+
+    assert on_ranks(2, run) == [3, 3]
+
+
 def test_with_no_loader_it_waits_for_each_update():
     def run():
         accelerator, optimizer, scheduler, _ = prepared(counter, gradient_accumulation_steps=2)
