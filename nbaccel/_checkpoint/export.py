@@ -12,16 +12,11 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
+from nbaccel._bigmodel.sizes import parse_size
 from nbaccel._checkpoint import store, tensorfile
 from nbaccel._checkpoint.encode import identity
 from nbaccel._strategies.shards import is_sharded
 from nbaccel.errors import CheckpointError, ConfigError
-
-_UNITS = {"": 1, "B": 1} | {
-    f"{prefix}{suffix}": base**power
-    for power, prefix in enumerate("KMGT", start=1)
-    for suffix, base in (("B", 1000), ("IB", 1024))
-}
 
 
 def save(obj: Any, target: str | os.PathLike[str] | BinaryIO, *, safe: bool) -> None:
@@ -44,8 +39,10 @@ def save(obj: Any, target: str | os.PathLike[str] | BinaryIO, *, safe: bool) -> 
 
 def plan(state: Mapping[str, Any], limit: int | str, *, safe: bool) -> list[dict[str, Any]]:
     """`state` cut into the contents of files of at most `limit` bytes."""
+    if not (most := parse_size(limit, "max_shard_size")):
+        raise ConfigError(f"max_shard_size={limit!r} leaves no room for any weights.")
     state = _distinct(state) if safe else state
-    runs = tensorfile.split({key: _size(value) for key, value in state.items()}, _bytes_in(limit))
+    runs = tensorfile.split({key: _size(value) for key, value in state.items()}, most)
     return [{key: state[key] for key in keys} for keys in runs or [[]]]
 
 
@@ -126,13 +123,6 @@ def _size(value: Any) -> int:
     if isinstance(value, Tensor) or is_sharded(value):
         return int(math.prod(value.shape) * value.dtype.itemsize)
     return 0
-
-
-def _bytes_in(size: int | str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) *([A-Z]*)", str(size).strip().upper())
-    if not match or match[2] not in _UNITS or float(match[1]) == 0:
-        raise ConfigError(f"max_shard_size={size!r} is not a size such as '5GB' or '500MiB'.")
-    return int(float(match[1]) * _UNITS[match[2]])
 
 
 def _shards_listed(index: Path) -> list[str]:

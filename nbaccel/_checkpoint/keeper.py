@@ -1,6 +1,7 @@
 """The saving and loading that `Accelerator` delegates."""
 
 import os
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
@@ -111,6 +112,12 @@ class Keeper:
             # A new launch starts counting at 0, and its saves must still be the latest.
             project.iteration = max([project.iteration, *(number + 1 for number in done)])
             folder = numbered.folder_for(root, project.iteration)
+            if output_dir is not None and ranks.writes:
+                warnings.warn(
+                    f"save_state() writes to {folder} and not to {output_dir}, because the "
+                    "ProjectConfiguration has automatic_checkpoint_naming=True.",
+                    stacklevel=3,
+                )
             replaces = limit is not None and len(done) >= limit
             is_scribe = writer.write(folder, ranks, self._collect, replaces=replaces)
             ranks.together(lambda: numbered.prune(root, limit) if is_scribe else None)
@@ -239,5 +246,5 @@ def _refuse_others(call: str, options: dict[str, Any], *known: str) -> None:
 def _add_config(model: nn.Module, folder: Path) -> None:
     """`from_pretrained` needs a Hugging Face model's config beside its weights."""
     config: Any = vars(model).get("config")
-    if hasattr(config, "save_pretrained") and not (folder / "config.json").exists():
+    if hasattr(config, "save_pretrained"):
         config.save_pretrained(folder)

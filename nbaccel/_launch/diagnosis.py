@@ -91,7 +91,14 @@ def explain(places: Mapping[int, Place]) -> str:
     else:
         headline = "the ranks are waiting for different things."
     advice = "Every rank must make the same collective calls in the same order.\n"
-    if stepping and (short := [rank for rank in places if rank not in stepping]):
+    saving = [rank for rank in waiting if _is_in(places[rank], {"save_state", "load_state"})]
+    if 0 < len(saving) < len(places):
+        advice = (
+            "Every rank must call `save_state` and `load_state`, since each has its own random "
+            "state and place in the data.\nIs this call under `if accelerator.is_main_process:`? "
+            "Move it out: the files that the ranks share are still written once."
+        )
+    elif stepping and (short := [rank for rank in places if rank not in stepping]):
         advice = (
             f"{name_ranks(short)} took fewer steps than {name_ranks(stepping)}, and probably ran "
             "out of data.\nEvery rank must take the same number of steps. Pass the DataLoader "

@@ -116,13 +116,3 @@ def _listed(state: Any) -> Any:
 def same(one: Any, other: Any) -> bool:
     """Whether two states of one generator are equal."""
     return torch.equal(one, other) if isinstance(one, torch.Tensor) else bool(one == other)
-
-
-def branch(kind: str) -> None:
-    """Move a global generator to an unrelated sequence, chosen by its next draw."""
-    if kind == "python":
-        random.seed(random.getrandbits(64))
-    elif kind == "numpy":
-        np.random.seed(np.random.randint(2**31))
-    else:
-        torch.default_generator.manual_seed(int(torch.randint(2**62, (), device="cpu")))

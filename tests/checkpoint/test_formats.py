@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from nbaccel import Accelerator, CheckpointError, ConfigError, notebook_launcher
 from nbaccel._checkpoint import store
+from nbaccel.utils import ProjectConfiguration
 from tests.checkpoint.support import Box, advance, assert_same, network, prepared
 from tests.engine.support import on_ranks, weights
 
@@ -153,6 +154,13 @@ def test_mistakes_are_named(tmp_path):
         accelerator.load_state(tmp_path / "nowhere")
     with pytest.raises(ConfigError, match="a int, cannot be checkpointed"):
         accelerator.register_for_checkpointing(3)
+    for size in "large", 0:
+        with pytest.raises(ConfigError, match="max_shard_size"):
+            accelerator.save_model(network(), tmp_path, max_shard_size=size)
+    project = ProjectConfiguration(tmp_path, automatic_checkpoint_naming=True)
+    with pytest.warns(UserWarning, match="checkpoint_0 and not to .*mine") as caught:
+        Accelerator(project_config=project).save_state(tmp_path / "mine")
+    assert caught[0].filename == __file__
 
 
 def test_from_pretrained_opens_what_is_saved_in_each_way(tmp_path):
@@ -165,6 +173,8 @@ def test_from_pretrained_opens_what_is_saved_in_each_way(tmp_path):
         model = accelerator.prepare(transformers.GPT2LMHeadModel(config))
         tokens = torch.arange(6)[None]
         accelerator.backward(model(tokens, labels=tokens).loss)
+        if accelerator.is_main_process:  # What a larger model left there.
+            transformers.GPT2Config(**{**sizes, "n_layer": 2}).save_pretrained(tmp_path / "single")
         accelerator.save_model(model, tmp_path / "single")
         accelerator.save_model(model, tmp_path / "shards", max_shard_size="2KB")
         accelerator.unwrap_model(model).save_pretrained(

@@ -5,7 +5,8 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nbaccel._launch.diagnosis import is_deadlock
+from nbaccel import accelerator
+from nbaccel._launch.diagnosis import explain, is_deadlock
 from nbaccel._launch.protocol import Operation, Snapshot
 from nbaccel._runtime.sources import Frame
 
@@ -50,3 +51,11 @@ def test_on_a_gpu_it_is_one_only_if_no_operation_has_all_its_members():
     assert not is_deadlock({0: spinning("all_reduce"), 1: spinning("all_reduce")}, 2, 2)
     assert is_deadlock({0: spinning("all_reduce"), 1: spinning("broadcast")}, 2, 2)
     assert is_deadlock({0: spinning("all_reduce")}, 2, 2)
+
+
+def test_a_save_on_one_rank_is_not_blamed_on_the_data():
+    def inside(function):
+        return Frame("cell", 1, "train"), Frame(accelerator.__file__, 1, function)
+
+    text = explain({0: inside("save_state"), 1: inside("backward")})
+    assert "Every rank must call `save_state`" in text and "fewer steps" not in text
