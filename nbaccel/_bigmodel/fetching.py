@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nbaccel._runtime.raw import memory_of
+
 _HAVE_STREAMS = ("cuda", "xpu")
 
 
@@ -34,7 +36,14 @@ class Fetcher:
         loaders = self._loaders.setdefault(block, [])
         loaders.append(load)
         position = len(loaders) - 1
-        return lambda: self.enter(block).result()[position]
+        return lambda: self._hand_out(self.enter(block).result()[position])
+
+    def _hand_out(self, tensor: Tensor) -> Tensor:
+        if tensor.device.type in _HAVE_STREAMS:
+            # Its memory belongs to our stream, where a fetch that is under way could take it as
+            # soon as it is released, while kernels that read it are still queued.
+            tensor.record_stream(torch.accelerator.current_stream(tensor.device))
+        return tensor
 
     def expect(self, order: list[str]) -> None:
         """Set the order that is expected at first."""
@@ -62,7 +71,7 @@ class Fetcher:
         expected = self._follower.get(self._recent, order[(order.index(block) + 1) % len(order)])
         for stale in self._held.keys() - {block, expected}:
             self._held.pop(stale)
-        # A GPU runs behind Python, so it may not be done yet with the memory just released.
+        # A GPU runs behind Python. Until it is done with what was released, that is still taken.
         released = self._stream and torch.accelerator.current_stream(self.device).record_event()
         for wanted in (block, expected):
             if wanted not in self._held:
@@ -96,6 +105,5 @@ class Announce:
 def page_in(tensor: Tensor) -> Tensor:
     """Have the system read a mapped, dense tensor from its file now."""
     # `madvise` stops after one readahead window. NumPy releases the GIL, and starts no threads.
-    flat = tensor.as_strided((tensor.numel(),), (1,))
-    flat.view(torch.uint8).numpy()[:: mmap.PAGESIZE].max(initial=0)
+    memory_of(tensor).numpy()[:: mmap.PAGESIZE].max(initial=0)
     return tensor

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from nbaccel._bigmodel.shards import Shard, mappings_are_free
+from nbaccel._runtime.raw import as_bytes
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,8 @@ class _File:
         descriptor, self._path = tempfile.mkstemp(".dat", "nbaccel-", folder)
         weakref.finalize(self, _remove, self._path, os.getpid())
         self._shape, self._dtype = tensor.shape, tensor.dtype
-        dense = tensor.detach().cpu().contiguous()
         with open(descriptor, "wb") as file:
-            file.write(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data)
+            file.write(as_bytes(tensor.detach().cpu()).numpy().data)
 
     def read(self) -> Tensor:
         count = self._shape.numel()

@@ -28,7 +28,7 @@ def home_of(tensor: Tensor) -> Home | None:
     if isinstance(tensor, StreamedTensor):
         return tensor.home
     if is_composite(tensor):
-        return next(filter(None, map(home_of, _parts(tensor).values())), None)
+        return next(filter(None, map(home_of, parts_of(tensor).values())), None)
     home, address = _mapped.get(tensor, (None, None))
     return home if home and address == tensor.data_ptr() else None
 
@@ -70,10 +70,10 @@ class Installer:
             return
         settled = {
             name: self._settle(weight, _source(part), torch.empty_like(part, device="meta"), False)
-            for name, part in _parts(tensor).items()
+            for name, part in parts_of(tensor).items()
         }
         weight.assign(_assembled(tensor, {name: part for name, (part, _) in settled.items()}))
-        for name, part in _parts(weight.tensor).items():
+        for name, part in parts_of(weight.tensor).items():
             _note(part, settled[name][1])
 
     def finish(self) -> None:
@@ -145,7 +145,7 @@ def _note(tensor: Tensor, home: Home) -> None:
         _mapped.pop(tensor, None)
 
 
-def _parts(tensor: Any) -> dict[str, Tensor]:
+def parts_of(tensor: Any) -> dict[str, Tensor]:
     return {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
 
 

@@ -67,6 +67,8 @@ def load_checkpoint_and_dispatch(
         broadcast_from_rank0: Must be false: each process reads the checkpoint itself.
         quantization: Store linear layers as `"int8"` or `"int4"`. It needs torchao.
     """
+    if _load_into_shards(model, checkpoint, strict, device_map, dtype, quantization):
+        return model
     _require_plain_loading(full_state_dict, broadcast_from_rank0)
     opened, classes = Checkpoint(checkpoint), no_split_module_classes
     if device_map in _POLICIES:
@@ -117,16 +119,23 @@ def load_checkpoint_in_model(
     in `keep_in_fp32_modules` are exempt from `dtype`, and `offload_8bit_bnb` has no effect. The
     other arguments are those of `load_checkpoint_and_dispatch`.
     """
-    if load_shards := vars(model).get("_nbaccel_load"):  # FSDP has prepared it.
-        if device_map or dtype or quantization:
-            raise ConfigError("A sharded model takes no device_map, dtype or quantization.")
-        load_shards(checkpoint, strict)
+    if _load_into_shards(model, checkpoint, strict, device_map, dtype, quantization):
         return
     _require_plain_loading(full_state_dict, broadcast_from_rank0)
     opened, weights = Checkpoint(checkpoint), list_weights(model)
     targets = _targets(model, weights, device_map, offload_buffers)
     dtypes = choose_dtypes(model, weights, dtype, keep_in_fp32=keep_in_fp32_modules or ())
     _load(model, opened, targets, dtypes, offload_folder, quantization, strict)
+
+
+def _load_into_shards(model: nn.Module, checkpoint: Folder, strict: bool, *options: object) -> bool:
+    """Whether FSDP or DeepSpeed has prepared `model`, and so has loaded it in its own way."""
+    if (load := vars(model).get("_nbaccel_load")) is None:
+        return False
+    if any(option is not None for option in options):
+        raise ConfigError("A sharded model takes no device_map, dtype or quantization.")
+    load(checkpoint, strict)
+    return True
 
 
 def _load(

@@ -114,9 +114,9 @@ def _require_present(
 def _require_shapes(keys: dict[Weight, list[str]], checkpoint: Checkpoint) -> None:
     pairs = [(key, weight, checkpoint[key]) for weight, found in keys.items() for key in found]
     misshapen = [
-        f"{key} is {info.shape} there and {tuple(weight.tensor.shape)} in the model"
+        f"{key} is {info.shape} there and {weight.shape} in the model"
         for key, weight, info in pairs
-        if info.shape != weight.tensor.shape
+        if info.shape != weight.shape
     ]
     if misshapen:
         raise ConfigError(

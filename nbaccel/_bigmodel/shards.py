@@ -17,26 +17,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from nbaccel._runtime.raw import SAFETENSORS_DTYPES
 from nbaccel.errors import ConfigError
 
-_DTYPES = {
-    "BOOL": torch.bool,
-    "U8": torch.uint8,
-    "U16": torch.uint16,
-    "U32": torch.uint32,
-    "U64": torch.uint64,
-    "I8": torch.int8,
-    "I16": torch.int16,
-    "I32": torch.int32,
-    "I64": torch.int64,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F32": torch.float32,
-    "F64": torch.float64,
-    "C64": torch.complex64,
-}
 _LARGEST_HEADER = 100_000_000  # The format's own limit.
 MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0  # `mmap` names it from Python 3.13.
 _DOWNLOAD_AGAIN = "Was its download or its save interrupted?"
@@ -48,6 +31,8 @@ class TensorInfo:
 
     shape: tuple[int, ...]
     dtype: torch.dtype
+    is_alias: bool = False
+    """Whether it is an earlier tensor of its file under another name, as a tied weight is."""
 
     @property
     def nbytes(self) -> int:
@@ -161,12 +146,12 @@ def _parse_header(path: Path, text: bytes) -> tuple[dict[str, TensorInfo], dict[
         header = json.loads(text)
         header.pop("__metadata__", None)
         for name, entry in header.items():
-            if entry["dtype"] not in _DTYPES:
+            if entry["dtype"] not in SAFETENSORS_DTYPES:
                 raise ValueError(f"{name} has the unknown type {entry['dtype']}")
             start, end = entry["data_offsets"]
             if not all(type(n) is int and n >= 0 for n in (start, end, *entry["shape"])):
                 raise ValueError(f"{name} has an impossible shape or position")
-            infos[name] = TensorInfo(tuple(entry["shape"]), _DTYPES[entry["dtype"]])
+            infos[name] = TensorInfo(tuple(entry["shape"]), SAFETENSORS_DTYPES[entry["dtype"]])
             if end - start != infos[name].nbytes:
                 raise ValueError(f"the size of {name} does not match its shape")
             offsets[name] = start
@@ -183,7 +168,13 @@ class PickleShard:
         self._zipped = zipfile.is_zipfile(path)
         self.lazy = self._zipped and mappings_are_free()
         self._held: dict[str, Tensor] | None = None
-        self.infos = {n: TensorInfo(tuple(t.shape), t.dtype) for n, t in self._tensors().items()}
+        self.infos: dict[str, TensorInfo] = {}
+        first: dict[object, str] = {}
+        for name, t in self._tensors().items():
+            view = (t.data_ptr(), t.shape, t.stride()) if t.layout is torch.strided else name
+            self.infos[name] = TensorInfo(
+                tuple(t.shape), t.dtype, first.setdefault(view, name) != name
+            )
         self.release()
 
     def tensor(self, name: str) -> Tensor:

@@ -86,6 +86,19 @@ class StreamedTensor(Tensor):
 
         return func(*nested.apply(real, args), **nested.apply(real, kwargs))
 
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        # This is how `model.float()` and `model.to` convert a parameter.
+        if getattr(value, "_fetch", None) is not self._fetch:
+            raise ConfigError(
+                f"{self.weight_name} is offloaded, so it cannot be converted or replaced. Pass "
+                "dtype= when you load the model, and move it with dispatch_model."
+            )
+
     def _values(self) -> Tensor:
         whole = self._fetch()
         if (whole.shape, whole.stride()) == (self.shape, self.stride()):

@@ -45,19 +45,28 @@ class Weight:
         tensor: Tensor = getattr(self.slots[0].module, self.slots[0].attribute)
         return tensor
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Its whole shape, also once ZeRO-3 has emptied it."""
+        return tuple(getattr(self.tensor, "ds_shape", self.tensor.shape))
+
     def can_be_offloaded(self, offload_buffers: bool) -> bool:
         return self.is_parameter or (offload_buffers and self.is_saved)
 
     def assign(self, value: Tensor) -> None:
         """Put `value` in every slot."""
         old = self.tensor
+        if type(old) is nn.Parameter and type(value) is Tensor and not old.is_meta:
+            # An optimizer that was built earlier goes on working. Some devices refuse this.
+            with suppress(RuntimeError):
+                old.data, old.grad = value, None
+                return
+        self.replace(value)
+
+    def replace(self, value: Tensor) -> None:
+        """Put `value` in every slot as a new object, leaving the old one as it was."""
         if self.is_parameter:
-            if type(old) is nn.Parameter and type(value) is Tensor and not old.is_meta:
-                # An optimizer that was built earlier goes on working. Some devices refuse this.
-                with suppress(RuntimeError):
-                    old.data, old.grad = value, None
-                    return
-            value = nn.Parameter(value, old.requires_grad)
+            value = nn.Parameter(value, self.tensor.requires_grad)
         for slot in self.slots:
             setattr(slot.module, slot.attribute, value)
 
@@ -90,7 +99,7 @@ def _slots(
 ) -> Iterator[tuple[Slot, Tensor]]:
     # `named_children` skips a module's second name, under which a checkpoint may hold it.
     children = {name: child for name, child in module._modules.items() if child is not None}
-    if block is None and (type(module).__name__ in whole or _is_layer(module, children)):
+    if block is None and (type(module).__name__ in whole or is_fused(module) or not children):
         block = path
     for attribute, tensor in (
         *module.named_parameters(recurse=False, remove_duplicate=False),
@@ -102,10 +111,9 @@ def _slots(
         yield from _slots(child, _join(path, name), block, whole)
 
 
-def _is_layer(module: nn.Module, children: Mapping[str, nn.Module]) -> bool:
-    # These use their children's weights without calling them.
-    fused = isinstance(module, nn.MultiheadAttention) or "parametrizations" in children
-    return fused or not children
+def is_fused(module: nn.Module) -> bool:
+    """Whether `module` uses its children's weights without calling them."""
+    return isinstance(module, nn.MultiheadAttention) or "parametrizations" in module._modules
 
 
 def _unsaved_buffers(module: nn.Module) -> set[str]:

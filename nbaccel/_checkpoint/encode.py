@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nbaccel._bigmodel.installing import is_composite
 from nbaccel._checkpoint import tensorfile
 from nbaccel._strategies import shards
 from nbaccel._strategies.shards import Shards
@@ -215,7 +216,9 @@ class Encoder:
 
 def identity(tensor: Any) -> Hashable:
     """Equal for two tensors that are the same view of the same memory, as tied weights are."""
-    if shards.is_sharded(tensor) or not (tensor.is_cpu or tensor.is_cuda) or not tensor.numel():
+    if shards.is_sharded(tensor) or is_composite(tensor):
+        return id(tensor)
+    if not (tensor.is_cpu or tensor.is_cuda) or not tensor.numel():
         return id(tensor)
     view = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
     return tensor.device, tensor.data_ptr(), view

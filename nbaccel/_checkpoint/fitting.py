@@ -33,6 +33,8 @@ def model_problems(
         yield _some(misshapen)
     if empty:
         yield f"the model has no memory for {_some(empty)} (they are on the meta device)"
+    if not misshapen and (fixed := list(model.unwritable(saved))):
+        yield f"it has other values for {_some(fixed)}, which are offloaded and cannot be changed"
 
 
 def _resizable_buffers(model: nn.Module) -> Iterator[str]:

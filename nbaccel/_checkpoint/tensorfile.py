@@ -7,40 +7,30 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-# What every safetensors release that we admit can read.
-_CODES = {
-    torch.bool: "BOOL",
-    torch.uint8: "U8",
-    torch.int8: "I8",
-    torch.int16: "I16",
-    torch.int32: "I32",
-    torch.int64: "I64",
-    torch.float8_e4m3fn: "F8_E4M3",
-    torch.float8_e5m2: "F8_E5M2",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.float32: "F32",
-    torch.float64: "F64",
-}
-# Read by later releases, so fit for an export but not for our own format.
-_LATER_CODES = {
-    torch.uint16: "U16",
-    torch.uint32: "U32",
-    torch.uint64: "U64",
-    torch.complex64: "C64",
-}
+from nbaccel._bigmodel.installing import is_composite
+from nbaccel._runtime.raw import SAFETENSORS_DTYPES, as_bytes
+from nbaccel.errors import CheckpointError
+
+_CODES = {dtype: code for code, dtype in SAFETENSORS_DTYPES.items()}
+# Only later safetensors releases read these, so they are fit for an export but not for our format.
+_LATER = ("U16", "U32", "U64", "C64")
 
 # Small enough to be in the processor's cache still when it has been hashed and is written.
 _CHUNK = 1 << 20
 
 
 def is_exportable(dtype: torch.dtype) -> bool:
-    return dtype in _CODES or dtype in _LATER_CODES
+    return dtype in _CODES
 
 
 def chunks(tensors: Mapping[str, Tensor], *, portable: bool = True) -> Iterator[memoryview]:
     """The bytes of a file that holds `tensors`. If `portable`, a rare dtype is stored as `U8`."""
-    codes = _CODES if portable else _CODES | _LATER_CODES
+    if packed := next((name for name in tensors if is_composite(tensors[name])), None):
+        raise CheckpointError(
+            f"safetensors cannot hold {packed}, which is quantised. Save a LoRA adapter with its "
+            "save_pretrained, or the whole run with save_state, or pass safe_serialization=False."
+        )
+    codes = {dtype: code for dtype, code in _CODES.items() if not (portable and code in _LATER)}
     # Widest first, so that each tensor is aligned when the file is mapped.
     names = sorted(tensors, key=lambda name: -tensors[name].element_size())
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
@@ -70,9 +60,7 @@ def bytes_of(tensor: Tensor) -> memoryview:
     """The elements in row-major order; a view, if that is how they lie in host memory."""
     if not tensor.numel():
         return memoryview(b"")
-    dense = tensor.detach().to("cpu").resolve_conj().resolve_neg().contiguous()
-    # `view(-1)` would keep the stride of a lone element, which a view as bytes refuses.
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
+    return as_bytes(tensor.detach().to("cpu")).numpy().data
 
 
 def from_bytes(data: bytes, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:

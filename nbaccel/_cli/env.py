@@ -49,6 +49,7 @@ def env(config_file: str | None) -> None:
         if value is None and name in detected
         else (name, _shown(value), explained.origins.get(name, "default"))
         for name, value in asdict(explained.settings).items()
+        if name != "asked"
     )
     _table("Settings", rows)
 

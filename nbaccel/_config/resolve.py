@@ -13,6 +13,7 @@ from nbaccel.errors import ConfigError
 
 _VARIABLES = {name: f"NBACCEL_{name.upper()}" for name in schema.SETTINGS}
 _PLACE_IN_JOB = ("num_machines", "machine_rank", "main_process_ip", "main_process_port")
+_ALSO_IN_DEEPSPEED = ("mixed_precision", "gradient_accumulation_steps")
 
 Layer = tuple[str, dict[str, Any]]
 """Where some settings came from, and their values."""
@@ -78,11 +79,15 @@ def set_notebook_defaults(**settings: Any) -> None:
     _notebook = schema.clean(settings)
 
 
-def for_ranks(settings: Settings) -> dict[str, str]:
-    """The environment that makes `resolve()` in a rank give `settings`."""
+def for_ranks(settings: Settings, *, binding: bool = False) -> dict[str, str]:
+    """The environment that makes `resolve()` in a rank give `settings`.
+
+    With `binding`, what was asked for counts there as asked for too.
+    """
+    asked = {name: getattr(settings, name) for name in settings.asked if binding}
     # An empty variable is one not given, and masks what the rank would inherit.
     environment = dict.fromkeys(_VARIABLES.values(), "")
-    for name, value in settings.chosen().items():
+    for name, value in (settings.chosen() | asked).items():
         environment[_VARIABLES[name]] = value if isinstance(value, str) else json.dumps(value)
     return {**environment, files.VARIABLE: os.devnull}
 
@@ -148,12 +153,17 @@ def _merge(layers: list[Layer]) -> Explained:
         for name, value in (lifted | layer).items():
             if name in schema.SECTIONS and not value:
                 continue
+            if name == "fsdp_config" and value.keys() & schema.FSDP_RIVALS:
+                for key in schema.FSDP_RIVALS:
+                    merged.get(name, {}).pop(key, None)
             merged[name] = merged.get(name, {}) | value if name in schema.SECTIONS else value
             origins[name] = origin
     merged.get("deepspeed_config", {}).pop("gradient_accumulation_steps", None)
     if merged.get("dynamo_config", {}).get("dynamo_backend") == "no":
         del merged["dynamo_config"]
-    settings = Settings(**merged)
+    direct = ("argument", "flag", *_VARIABLES.values())
+    asked = frozenset(name for name in _ALSO_IN_DEEPSPEED if origins.get(name) in direct)
+    settings = Settings(**merged, asked=asked)
     if settings.machine_rank >= settings.num_machines:
         raise ConfigError(
             f"machine_rank is {settings.machine_rank} (from {origins['machine_rank']}), but "

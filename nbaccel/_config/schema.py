@@ -78,6 +78,8 @@ FSDP: Mapping[str, Reader] = {
     "fsdp_sync_module_states": flag,
     "fsdp_use_orig_params": flag,
 }
+FSDP_RIVALS = ("fsdp_sharding_strategy", "fsdp_reshard_after_forward")
+"""Two names for one choice: a source that gives either overrides both of a weaker source."""
 
 _offload_device = choice("none", "cpu", "nvme", aliases={"no": "none", "false": "none"})
 

@@ -38,6 +38,9 @@ class Settings:
     max_restarts: int = 0
     debug: bool = False
     """Check that raw `torch.distributed` collectives agree across ranks."""
+    asked: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
+    """Which of the settings that DeepSpeed's JSON also holds an argument, a flag or a variable
+    gave. Those bind even at their defaults."""
 
     @property
     def processes_per_machine(self) -> int | None:
@@ -54,5 +57,5 @@ class Settings:
 
     def chosen(self) -> dict[str, Any]:
         """The values that differ from the defaults."""
-        defaults = asdict(Settings())
+        defaults = asdict(Settings(asked=self.asked))
         return {name: value for name, value in asdict(self).items() if value != defaults[name]}

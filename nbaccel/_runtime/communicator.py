@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nbaccel._runtime import groups, sources
+from nbaccel._runtime.raw import as_bytes
 from nbaccel._runtime.topology import Topology
 from nbaccel.errors import ConfigError, DeadlockError
 
@@ -184,7 +185,7 @@ class TorchCommunicator(Communicator):
         return values
 
     def all_gather(self, tensor: Tensor) -> Tensor:
-        mine = _as_bytes(tensor)
+        mine = as_bytes(tensor)
         rows = mine.new_empty((self.topology.world_size, len(mine)))
         if not len(mine):
             return tensor.new_empty((len(rows), *tensor.shape))
@@ -199,12 +200,5 @@ class TorchCommunicator(Communicator):
     def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
         result = tensor.detach().clone(memory_format=torch.contiguous_format)
         if result.numel():
-            dist.broadcast(_as_bytes(result), source, group=self._group_for(tensor))
+            dist.broadcast(as_bytes(result), source, group=self._group_for(tensor))
         return result
-
-
-def _as_bytes(tensor: Tensor) -> Tensor:
-    """Back ends know only some dtypes, but all can move bytes."""
-    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
-    # A single element counts as contiguous whatever its stride, which `view(dtype)` refuses.
-    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)

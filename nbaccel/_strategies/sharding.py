@@ -1,14 +1,24 @@
 """What the strategies that shard a model have in common."""
 
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
+import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed import HashStore
 
+from nbaccel._bigmodel.matching import match
+from nbaccel._bigmodel.reader import Checkpoint
+from nbaccel._bigmodel.weights import list_weights
 from nbaccel._engine.strategy import Context, Strategy
+from nbaccel._runtime import groups
 from nbaccel._runtime.communicator import TorchCommunicator
-from nbaccel._strategies import travel
+from nbaccel._strategies import state, travel
+from nbaccel._strategies.shards import Stored
+from nbaccel.errors import ConfigError
 
 
 class Sharding(Strategy):
@@ -23,17 +33,27 @@ class Sharding(Strategy):
         if isinstance(self.communicator, TorchCommunicator):
             return self.communicator.world()
         if not dist.is_initialized():
-            backend = dist.Backend.default_device_backend_map.get(self.device.type, "gloo")
+            backend = groups._backend_for(self.device)
             dist.init_process_group(backend, store=HashStore(), rank=0, world_size=1)
         assert dist.group.WORLD is not None
         return dist.group.WORLD
 
+    def refuse_quantized(self, model: nn.Module) -> None:
+        if name := next((n for n, p in model.named_parameters() if state.is_quantized(p)), None):
+            raise ConfigError(
+                f"{name} is quantised, which {self.name} cannot shard. Load the model without "
+                "quantization, or train LoRA on top of it under DDP."
+            )
+
     def match_norms_to_weights(self, model: nn.Module) -> None:
-        """For a model whose weights are in 16 bits. The CPU's autocast leaves norms alone, and
-        its kernels refuse 16-bit weights with an fp32 input.
+        """For a model whose weights are in 16 bits. Autocast leaves these norms alone, and their
+        kernels refuse 16-bit weights with an fp32 input.
         """
+        kinds = (
+            (nn.RMSNorm, nn.LayerNorm, nn.GroupNorm) if self.device.type == "cpu" else nn.RMSNorm
+        )
         for module in model.modules():
-            if self.device.type == "cpu" and isinstance(module, nn.LayerNorm | nn.GroupNorm):
+            if isinstance(module, kinds) or "running_mean" in module._buffers:
                 module.register_forward_pre_hook(_like_weight)
 
     def clear(self) -> None:
@@ -45,5 +65,38 @@ def has_statistics(module: nn.Module) -> bool:
     return module._buffers.get("running_mean") is not None
 
 
+def around_forward(model: nn.Module, context: Callable[[], AbstractContextManager[object]]) -> None:
+    """Run every call of `model` inside `context()`, however the call reaches it."""
+    entered: list[ExitStack] = []
+
+    def enter(*_: Any) -> None:
+        entered.append(ExitStack())
+        entered[-1].enter_context(context())
+
+    def leave(*_: Any) -> None:
+        if entered:
+            entered.pop().close()
+
+    model.register_forward_pre_hook(torch.compiler.disable(enter), prepend=True)
+    model.register_forward_hook(torch.compiler.disable(leave), always_call=True)
+
+
+def load_in_place(
+    model: nn.Module,
+    write: Callable[[Stored, Tensor], None],
+    path: str | os.PathLike[str],
+    strict: bool,
+) -> None:
+    """Read this rank's part of each weight, and no more, from an ordinary checkpoint."""
+    checkpoint = Checkpoint(path)
+    model.state_dict()  # A block that FSDP still has gathered goes back to its shards.
+    for key, weight in match(model, list_weights(model), checkpoint, strict=strict).items():
+        write(Stored.of(checkpoint.tensor(key)), weight.tensor)
+
+
 def _like_weight(norm: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    return (args[0].to(norm.weight.dtype), *args[1:]) if args and norm.weight is not None else None
+    weight = getattr(norm, "weight", None)
+    like = norm._buffers.get("running_mean") if weight is None else weight
+    if not args or like is None or like.dtype == torch.float32:
+        return None
+    return args[0].to(like.dtype), *args[1:]

@@ -6,12 +6,15 @@ tensors or DTensors gives its wrappers an `_nbaccel_state`.
 """
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from nbaccel._bigmodel.installing import home_of, is_composite, parts_of
+from nbaccel._bigmodel.streaming import StreamedTensor
 from nbaccel._runtime import handoff
 from nbaccel._strategies.shards import Index, Stored, is_dtensor
 
@@ -21,24 +24,46 @@ class ModelState:
         self.module = module
 
     def get(self) -> dict[str, Any]:
-        """The state dict, without copies or collective calls. Tied keys hold the same object."""
+        """The state dict, without copies or collective calls. Tied keys hold the same object.
+
+        A quantised weight appears as the plain tensors that it is made of.
+        """
         state: dict[str, Any] = self.module.state_dict()
         # Each key gets a detached tensor of its own, and these kinds have no address to compare.
         first: dict[int, str] = {}
         for key, value in self.module.named_parameters(remove_duplicate=False):
             if (value.device.type == "xla" or is_dtensor(value)) and key in state:
                 state[key] = state[first.setdefault(id(value), key)]
+            elif is_quantized(value) and state.pop(key, None) is not None:
+                for name, part in _plain_parts(key, value):
+                    state[name] = part.home.read() if isinstance(part, StreamedTensor) else part
         return state
+
+    def _live(self) -> dict[str, Tensor]:
+        live: dict[str, Tensor] = dict(self.module.named_buffers(remove_duplicate=False))
+        for key, value in self.module.named_parameters(remove_duplicate=False):
+            live.update(_plain_parts(key, value))
+        return live
+
+    def unwritable(self, saved: Mapping[str, Any]) -> Iterator[str]:
+        """The keys of offloaded weights that cannot be changed, and differ in `saved`."""
+        for key, target in self._live().items():
+            is_fixed = isinstance(target, StreamedTensor) and isinstance(saved.get(key), Stored)
+            if is_fixed and not _holds(target, saved[key]):
+                yield key
 
     def put(self, saved: dict[str, Any], **options: Any) -> None:
         """Load `saved`, whose tensors are `Stored`, and which is known to fit."""
         targets, state = self.module.state_dict(), copy.copy(saved)
-        live: dict[str, Tensor] = dict(self.module.named_parameters(remove_duplicate=False))
-        live.update(self.module.named_buffers(remove_duplicate=False))
+        live = self._live()
         for key, value in saved.items():
             if not isinstance(value, Stored):
                 continue
-            if is_dtensor(target := targets.get(key)):
+            if key in live and home_of(live[key]) and _is_current(live[key], value):
+                del state[key]  # Writing to a mapped file's pages would bring them into memory.
+            elif key in live and key not in targets:
+                state.pop(key).copy_to(live[key])  # a part of a quantised weight
+            elif is_dtensor(target := targets.get(key)):
                 state[key] = value.like(target) if key not in live else _filled(live[key], value)
             elif key not in live or options.get("assign"):
                 state[key] = value.read()  # The module may keep this very tensor.
@@ -46,7 +71,31 @@ class ModelState:
                 state[key] = _filled(live[key], value)
             else:
                 state[key] = value.view()
+        if len(state) < len(saved):
+            options["strict"] = False
         self.module.load_state_dict(state, **options)
+
+
+def is_quantized(tensor: Tensor) -> bool:
+    return is_composite(tensor) and not is_dtensor(tensor)
+
+
+def _plain_parts(key: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+    if is_quantized(tensor):
+        for name, part in parts_of(tensor).items():
+            yield from _plain_parts(f"{key}.{name}", part)
+    else:
+        yield key, tensor
+
+
+def _is_current(offloaded: Tensor, value: Stored) -> bool:
+    # One that is streamed has been compared already, by `unwritable`.
+    return isinstance(offloaded, StreamedTensor) or _holds(offloaded, value)
+
+
+def _holds(offloaded: Tensor, value: Stored) -> bool:
+    held = offloaded.home.read() if isinstance(offloaded, StreamedTensor) else offloaded
+    return torch.equal(held.to(offloaded.dtype), value.view().to(offloaded.dtype))
 
 
 def _is_expanded(tensor: Tensor) -> bool:

@@ -189,3 +189,9 @@ def test_a_model_that_makes_fp32_tensors_of_its_own_is_traced_in_every_precision
     outputs = 2 * 64 * 512
     assert estimate["full", "fp32", "single"].activations >= 4 * outputs
     assert estimate["full", "bf16", "single"].activations >= 2 * outputs
+
+
+def test_tied_weights_in_a_pickled_file_count_once(tmp_path):
+    model = seeded(gpt2)
+    found = estimate_memory(save(model, tmp_path / "pytorch_model.bin"))
+    assert found.parameters == sum(parameter.numel() for parameter in model.parameters())

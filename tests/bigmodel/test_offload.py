@@ -4,15 +4,19 @@ import pickle
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
 from nbaccel import (
+    Accelerator,
+    CheckpointError,
     ConfigError,
     cpu_offload,
     disk_offload,
@@ -139,6 +143,36 @@ def test_an_offloaded_model_can_be_saved_copied_and_read(resident, file, streame
     assert "offloaded_to='disk'" in repr(streamed.scale)
 
 
+def test_converting_a_fetched_weight_is_refused_and_not_lost(resident, streamed):
+    with pytest.raises(ConfigError, match="offloaded, so it cannot be converted"):
+        streamed.float()
+    assert torch.equal(streamed.double().cpu()(IDS), resident.double()(IDS))
+
+
+@on_linux
+def test_load_state_leaves_offloaded_weights_where_they_are(resident, file, tmp_path):
+    def private_bytes():
+        maps = psutil.Process().memory_maps()
+        return sum(each.anonymous for each in maps if each.path == str(file))
+
+    for dtype in (torch.float32, torch.float64):
+        places = {"": "cpu", "blocks": "disk"}
+        model = load_checkpoint_and_dispatch(empty(), file, places, dtype=dtype)
+        accelerator = Accelerator(cpu=True)
+        accelerator.prepare(model.requires_grad_(False))
+        accelerator.save_state(tmp_path / "state")
+        model.scale.zero_()
+        accelerator.load_state(tmp_path / "state")
+        assert torch.equal(model(IDS), resident.to(dtype)(IDS))
+        assert private_bytes() == 0
+
+    other = Accelerator(cpu=True)
+    other.prepare(resident).blocks[0].up.bias.data.zero_()
+    other.save_state(tmp_path / "other")
+    with pytest.raises(CheckpointError, match=r"other values for blocks.0.up.bias, .* Nothing was"):
+        accelerator.load_state(tmp_path / "other")
+
+
 class Watched:
     """A fetcher of four blocks, which records what is loaded and what is still alive."""
 
@@ -168,6 +202,28 @@ def test_the_next_block_is_fetched_unasked_and_earlier_ones_are_dropped():
         assert watched.is_ahead_with(following)
         assert set(watched.alive) == {current, following}
     assert watched.loaded == list("abcda")
+
+
+@pytest.mark.gpu(1)
+def test_a_fetch_under_way_does_not_reuse_memory_that_a_kernel_still_reads():
+    device = torch.device("cuda:0")
+    fetcher, queued = Fetcher(device), threading.Event()
+
+    def slow():
+        assert queued.wait(30)
+        time.sleep(0.1)  # The first block is released meanwhile.
+        return torch.zeros(1024, device=device)
+
+    first = fetcher.add("a", lambda: torch.ones(1024, device=device))
+    second = fetcher.add("b", slow)
+    fetcher.add("c", lambda: torch.zeros(1, device=device))
+    weight = first()
+    torch.cuda._sleep(2_000_000_000)
+    total = weight.sum()
+    del weight
+    queued.set()
+    second()
+    assert total.item() == 1024
 
 
 def test_the_order_of_a_backward_pass_is_learnt():

@@ -7,9 +7,16 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
-from nbaccel import ConfigError, estimate_memory, load_checkpoint_and_dispatch
+from nbaccel import (
+    Accelerator,
+    CheckpointError,
+    ConfigError,
+    FullyShardedDataParallelPlugin,
+    estimate_memory,
+    load_checkpoint_and_dispatch,
+)
 from nbaccel._bigmodel.preparing import keeps_its_placement
-from tests.bigmodel.support import IDS, empty, gpt2, llama, save, seeded
+from tests.bigmodel.support import IDS, Net, empty, gpt2, llama, save, seeded
 
 each_width = pytest.mark.parametrize("quantization", ["int8", "int4"])
 
@@ -107,6 +114,31 @@ def test_loading_never_holds_the_model_in_full_precision(tmp_path):
     model, before = empty(build), anonymous_memory()
     load_checkpoint_and_dispatch(model, file, quantization="int8")
     assert anonymous_memory() - before < 1.5 * 32 * 1024 * 1024
+
+
+@each_width
+@pytest.mark.parametrize("place", ["cpu", "disk"])
+def test_a_checkpoint_holds_quantised_weights_without_a_pickle(tmp_path, quantization, place):
+    def prepared(model, name):
+        file, accelerator = save(model, tmp_path / f"{name}.safetensors"), Accelerator(cpu=True)
+        model = load_checkpoint_and_dispatch(
+            empty(), file, place, offload_folder=tmp_path, quantization=quantization
+        )
+        return accelerator, accelerator.prepare(model.requires_grad_(False))
+
+    other = Net().eval() if place == "cpu" else seeded()  # Offloaded weights may be unchangeable.
+    (first, saved), (second, loaded) = prepared(seeded(), "a"), prepared(other, "b")
+    first.save_state(tmp_path / "state")
+    second.load_state(tmp_path / "state")
+    assert torch.equal(loaded(IDS), saved(IDS))
+    with pytest.raises(CheckpointError, match=r"blocks.0.up.weight, which is quantised"):
+        first.save_model(saved, tmp_path / "export")
+
+
+def test_fsdp_refuses_a_quantised_model(file):
+    model = load_checkpoint_and_dispatch(empty(), file, quantization="int8")
+    with pytest.raises(ConfigError, match="is quantised, which FSDP cannot shard"):
+        Accelerator(cpu=True, fsdp_plugin=FullyShardedDataParallelPlugin()).prepare(model)
 
 
 def test_a_model_with_nothing_to_quantise_is_refused(tmp_path):

@@ -40,6 +40,21 @@ def test_sections_merge_key_by_key(monkeypatch):
     assert found.deepspeed_config == expected
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_flag_beats_the_files_other_name_for_the_sharding_strategy(order):
+    saved, given = ("fsdp_sharding_strategy", "fsdp_reshard_after_forward")[::order]
+    files.save(Settings(fsdp_config={saved: "FULL_SHARD"}))
+    found = resolve.for_command({"fsdp_config": {given: "NO_SHARD"}})
+    assert found.settings.fsdp_config == {given: "NO_SHARD"}
+
+
+def test_a_default_given_as_a_flag_binds_in_the_ranks(monkeypatch):
+    settings = resolve.for_command({"mixed_precision": "no"}).settings
+    for variable, value in resolve.for_ranks(settings, binding=True).items():
+        monkeypatch.setenv(variable, value)
+    assert resolve.resolve().asked == {"mixed_precision"}
+
+
 def test_compilation_in_the_file_can_be_turned_off():
     files.save(Settings(dynamo_config={"dynamo_backend": "inductor", "dynamo_mode": "default"}))
     assert resolve.resolve(dynamo_config={"dynamo_backend": "no"}) == Settings()

@@ -5,7 +5,18 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 
 from nbaccel import Accelerator
-from tests.strategies.support import BATCH, EPOCHS, MAX_NORM, WINDOW, adam, build, dataset, decay
+from tests.strategies.support import (
+    BATCH,
+    EPOCHS,
+    MAX_NORM,
+    TIMED,
+    WINDOW,
+    Timed,
+    adam,
+    build,
+    dataset,
+    decay,
+)
 
 
 def on_host(state):
@@ -104,6 +115,13 @@ def in_bf16(**options):
     training = Training(mixed_precision="bf16", **options).run()
     words = dataset().tensors[0].to(training.accelerator.device)
     return {"dtype": training.model(words).dtype, "model": training.model}
+
+
+def timed_in_bf16(**options):
+    accelerator, model = Accelerator(mixed_precision="bf16", **options), build(kind=Timed)
+    model, _ = accelerator.prepare(model, adam(model))
+    with torch.no_grad():
+        return [each(*TIMED) for each in (model, accelerator.unwrap_model(model))]
 
 
 def everything(folder, plain_checkpoint, **options):

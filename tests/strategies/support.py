@@ -41,6 +41,28 @@ class Net(nn.Module):
         return self.head(x.mean(1)) * self.temperature
 
 
+class Timed(nn.Module):
+    """Takes numbers that 16 bits cannot hold, and gives its input to norms first."""
+
+    def __init__(self):
+        super().__init__()
+        self.norms = nn.ModuleList([nn.BatchNorm1d(4), nn.LayerNorm(4), nn.RMSNorm(4)])
+        self.linear = nn.Linear(4, 4)
+
+    def forward(self, x, timesteps):
+        return self.linear(sum(norm(x) for norm in self.norms)), timesteps.sin()
+
+
+TIMED = torch.eye(4), torch.tensor([1001.0, 2019.0])
+
+
+def assert_only_the_layers_rounded(outputs):
+    expected = build(kind=Timed)(*TIMED)
+    for features, waves in outputs:
+        torch.testing.assert_close(features.float(), expected[0], atol=0.05, rtol=0)
+        assert torch.equal(waves, expected[1])
+
+
 def build(seed=0, kind=Net):
     # Ranks may be threads, which share the global generator.
     model, generator = kind(), torch.Generator().manual_seed(seed)

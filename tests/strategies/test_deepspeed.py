@@ -5,7 +5,13 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from nbaccel import Accelerator, ConfigError, DeepSpeedPlugin, notebook_launcher
+from nbaccel import (
+    Accelerator,
+    ConfigError,
+    DeepSpeedPlugin,
+    load_checkpoint_in_model,
+    notebook_launcher,
+)
 from nbaccel.utils import DummyOptim, DummyScheduler
 from tests.strategies import loops, support, xla
 from tests.strategies.support import MAX_NORM, assert_same_weights, plain_training
@@ -103,6 +109,43 @@ def beside_a_frozen_model(stage, folder):
         return reference(support.dataset().tensors[0]), reference.head.weight.numel(), reference
 
 
+def loaded_from_a_file(stage, folder):
+    training = loops.Training(support.build(seed=7), **zero(stage))
+    training.model(support.dataset().tensors[0])  # Stage 3 then has small weights gathered.
+    load_checkpoint_in_model(training.model, folder / "start.pt")
+    return training.run().weights()
+
+
+def loaded_from_a_state_dict(stage, folder):
+    training = loops.Training(support.build(seed=7), **zero(stage))
+    model, start = training.accelerator.unwrap_model(training.model), support.build()
+    with pytest.raises(RuntimeError, match=r"bias is \(2,\) there and \(11,\) in the model"):
+        model.head.load_state_dict({"bias": torch.ones(2)}, strict=False)
+    model.blocks.load_state_dict(start.blocks.state_dict())
+    rest = {key: value for key, value in start.state_dict().items() if "blocks" not in key}
+    model.load_state_dict(rest, strict=False)
+    return training.run().weights()
+
+
+def with_idle_groups(stage, folder):
+    def make(model):
+        frozen, groups = model.blocks[1].up.bias, support.groups(model)
+        groups[1]["params"] = [p for p in groups[1]["params"] if p is not frozen]
+        idle = [{"params": [], "lr": 1.0}, {"params": [frozen], "lr": 1.0}]
+        return torch.optim.AdamW(idle + groups, lr=0.02, eps=1e-2)
+
+    def schedule(optimizer):
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step)
+
+    first = loops.Training(None, make, schedule, **zero(stage)).run(1)
+    first.accelerator.save_state(folder / f"idle{stage}")
+    return loops.resume(folder / f"idle{stage}", make=make, schedule=schedule, **zero(stage))
+
+
+def timed_in_bf16(stage, folder):
+    return loops.timed_in_bf16(**zero(stage))
+
+
 def refusals(stage, folder):
     accelerator, model = Accelerator(**zero(stage)), support.build()
     with pytest.raises(ConfigError, match="in the same call to prepare"):
@@ -123,12 +166,14 @@ def refusals(stage, folder):
 CASES = (
     *(from_the_json, scheduled_by_a_callable, after_a_failed_window, through_a_method),
     *(with_state_from_before, compiled, batch_norm_in_bf16, beside_a_frozen_model, refusals),
+    *(loaded_from_a_file, loaded_from_a_state_dict, with_idle_groups, timed_in_bf16),
 )
 
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("deepspeed")
+    torch.save(support.build().state_dict(), folder / "start.pt")
 
     def run():
         return {(case.__name__, stage): case(stage, folder) for stage in STAGES for case in CASES}
@@ -156,6 +201,9 @@ def test_the_jsons_optimizer_scheduler_and_clipping_train_and_resume(results, st
         "through_a_method",
         "with_state_from_before",
         "compiled",
+        "loaded_from_a_file",
+        "loaded_from_a_state_dict",
+        "with_idle_groups",
     ],
 )
 def test_training_matches_one_process(results, stage, case):
@@ -166,6 +214,10 @@ def test_batch_norm_trains_in_bf16_and_comes_back_in_fp32(results, stage):
     norm = results["batch_norm_in_bf16", stage][1]
     assert norm.running_mean.dtype is norm.weight.dtype is torch.float32
     assert norm.running_mean.any() and (norm.weight != 1).any()
+
+
+def test_bf16_does_not_round_the_inputs(results, stage):
+    support.assert_only_the_layers_rounded(results["timed_in_bf16", stage])
 
 
 def test_a_model_without_an_optimizer_runs_and_stage_three_shards_it(results, stage):
@@ -191,6 +243,7 @@ def test_one_process_needs_no_launcher(new_kernel):
 
         for options in (
             {"deepspeed_plugin": DeepSpeedPlugin(zero_stage=0)},
+            {"deepspeed_plugin": DeepSpeedPlugin(zero_stage=3)},
             {"fsdp_plugin": FullyShardedDataParallelPlugin(cpu_offload=True)},
         ):
             weights = loops.Training(**options).run().weights()

@@ -65,6 +65,12 @@ def test_what_only_the_json_says_becomes_a_setting():
     assert (settings.mixed_precision, settings.gradient_accumulation_steps) == ("bf16", 3)
 
 
+def test_offloading_weights_below_stage_three_warns():
+    with pytest.warns(UserWarning, match="offload_param_device has no effect"):
+        found = complete(deepspeed_config={"zero_stage": 2, "offload_param_device": "cpu"})
+    assert found["zero_optimization"]["offload_param"] == {"device": "none"}
+
+
 def test_every_conflict_is_named():
     values = {"zero_optimization": {"stage": 2}, "fp16": {"enabled": True}}
     with pytest.raises(ConfigError) as caught:
@@ -90,7 +96,8 @@ def test_every_conflict_is_named():
         ({"values": {"zero_optimization": {"stage": "2"}}}, "must be 0, 1, 2 or 3"),
         ({"values": {"zero_optimization": True}}, "must be an object"),
         ({"plugin": {"zero_stage": 4}}, "zero_stage"),
-        ({"plugin": {"offload_param_device": "cpu"}}, "needs zero_stage 3"),
+        ({"values": {"bf16": {"enabled": True}}, "mixed_precision": "no"}, "'no' makes it False"),
+        ({"values": {"gradient_accumulation_steps": 2}, "gradient_accumulation_steps": 1}, "is 2"),
         ({"plugin": {"offload_optimizer_device": "nvme"}}, "not supported"),
         ({"values": "absent.json"}, "absent.json cannot be read"),
     ],

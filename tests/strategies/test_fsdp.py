@@ -87,17 +87,25 @@ def test_only_rank_zero_needs_real_weights():
     assert_same_weights(launch(train), plain_training()[0])
 
 
-def test_param_init_fn_fills_an_empty_model():
-    def fill(module):
-        for parameter in module.parameters(recurse=False):
-            nn.init.constant_(parameter, 0.25)
+def test_param_init_fn_fills_an_empty_model_as_one_process_would():
+    def build():
+        return nn.Sequential(nn.Linear(3, 6), nn.Linear(6, 2))
 
-    def predict():
+    def predict(shard_size, seed):
         with init_empty_weights():
-            model = nn.Sequential(nn.Linear(3, 5), nn.Linear(5, 1))
-        return Accelerator(fsdp_plugin=Plugin(param_init_fn=fill)).prepare(model)(torch.ones(3))
+            model = build()
+        plugin = Plugin(param_init_fn=nn.Linear.reset_parameters, shard_size=shard_size)
+        accelerator = Accelerator(fsdp_plugin=plugin)
+        torch.manual_seed(seed)
+        return accelerator.prepare(model)(torch.ones(3)).detach()
 
-    assert launch(predict).tolist() == [1.5]
+    def both():  # shards with one seed, and replicas with a seed each
+        return predict(2, 0), predict(1, Accelerator().process_index)
+
+    torch.manual_seed(0)
+    expected = build()(torch.ones(3))
+    for predictions in notebook_launcher(both, num_processes=2, results="all"):
+        torch.testing.assert_close(predictions, (expected, expected))
 
 
 @pytest.mark.parametrize(
@@ -154,7 +162,7 @@ def test_activation_checkpointing_runs_each_block_twice():
     assert launch(lambda: (calls(False), calls(True))) == (1, 2)
 
 
-def test_batch_norm_and_operations_in_place_work():
+def test_norms_operations_in_place_and_exact_inputs_work():
     def build():
         torch.manual_seed(0)
         layers = nn.Linear(4, 4), nn.ReLU(inplace=True), nn.BatchNorm1d(3), nn.Linear(4, 2)
@@ -169,7 +177,10 @@ def test_batch_norm_and_operations_in_place_work():
         return model[0].weight.grad.full_tensor()
 
     (model := build())(x).square().mean().backward()
-    exact, rounded = launch(lambda: (gradient("no"), gradient("bf16")))
+    exact, rounded, timed = launch(
+        lambda: (gradient("no"), gradient("bf16"), loops.timed_in_bf16())
+    )
+    support.assert_only_the_layers_rounded(timed)
     torch.testing.assert_close(exact, model[0].weight.grad)
     torch.testing.assert_close(rounded, model[0].weight.grad, atol=0.01, rtol=0)
 

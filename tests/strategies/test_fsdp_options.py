@@ -53,6 +53,7 @@ def test_the_plugin_wins_over_the_config_field_by_field():
     assert (found.reshard, found.shard_size, found.offload) == (False, 8, True)
     assert not options(Plugin(cpu_offload=torch_fsdp.CPUOffload(False)), **config).offload
     assert not options(fsdp_reshard_after_forward=False).reshard
+    assert options(Plugin(reshard_after_forward="false")).reshard is False
 
 
 def test_precision_is_given_in_any_of_four_forms():

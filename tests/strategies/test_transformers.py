@@ -41,7 +41,7 @@ def with_lora(model):
     "options",
     [
         {"fsdp_plugin": Fsdp(activation_checkpointing=True)},
-        {"deepspeed_plugin": DeepSpeedPlugin(zero_stage=3, zero3_init_flag=True)},
+        {"deepspeed_plugin": DeepSpeedPlugin(zero_stage=3)},
     ],
     ids=["fsdp", "zero3"],
 )

@@ -64,6 +64,8 @@ def of_checkpoint(checkpoint: Checkpoint) -> list[Entry]:
     """A file does not say what its tensors are for, so their names and shapes have to."""
     entries = []
     for name, info in checkpoint.items():
+        if info.is_alias:
+            continue
         is_float = info.dtype.is_floating_point
         is_parameter = is_float and not _BUFFER.search(name)
         is_linear = (

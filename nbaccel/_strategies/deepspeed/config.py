@@ -1,5 +1,6 @@
 """Makes one DeepSpeed config from its JSON and our arguments, naming whatever they disagree on."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -113,12 +114,12 @@ def begin(plugin: DeepSpeedPlugin, settings: Settings) -> tuple[Config, Settings
             f"gradient_accumulation_steps is {settings.gradient_accumulation_steps}, but "
             f"{steps} in the DeepSpeedPlugin. Give one of them."
         )
-    if steps != 1 or "gradient_accumulation_steps" in section:
+    if steps != 1 or "gradient_accumulation_steps" in {*section, *settings.asked}:
         wanted["gradient_accumulation_steps"] = "gradient_accumulation_steps", steps
-    if (precision := settings.mixed_precision) != "no":
+    if (precision := settings.mixed_precision) != "no" or "mixed_precision" in settings.asked:
         name = f"mixed_precision={precision!r}"
         wanted["fp16.enabled"] = name, precision == "fp16"
-        wanted["bf16.enabled"] = name, precision != "fp16"
+        wanted["bf16.enabled"] = name, precision in ("bf16", "fp8")
     config.agree(wanted)
 
     defaults = {
@@ -137,6 +138,10 @@ def begin(plugin: DeepSpeedPlugin, settings: Settings) -> tuple[Config, Settings
     config.fill(_PATHS["offload_param_device"], "none")
     config.fill(_PATHS["zero3_save_16bit_model"], False)
     check(config)
+    if config.get(_PATHS["offload_param_device"]) == "cpu" and config.stage < 3:
+        # `accelerate config` asks for it at stage 2 as well.
+        warnings.warn("offload_param_device has no effect below zero_stage 3.", stacklevel=1)
+        config.set(_PATHS["offload_param_device"], "none")
     if precision == "no" and config.get("fp16.enabled"):
         precision = "fp16"
     elif precision == "no" and config.get("bf16.enabled"):
@@ -167,8 +172,6 @@ def check(config: Config) -> None:
     for name in ("offload_optimizer_device", "offload_param_device"):
         if config.get(_PATHS[name]) == "nvme":
             raise ConfigError(f"{name}='nvme' is not supported. Offload to 'cpu'.")
-    if config.get(_PATHS["offload_param_device"]) == "cpu" and config.stage < 3:
-        raise ConfigError(f"offload_param_device needs zero_stage 3, and it is {config.stage}.")
     if config.stage < 2 and config.get("data_types.grad_accum_dtype") == "fp32":
         raise ConfigError("data_types.grad_accum_dtype is supported from zero_stage 2 on.")
 

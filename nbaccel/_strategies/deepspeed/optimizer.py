@@ -1,7 +1,9 @@
 """Makes DeepSpeed's one-piece update fit a loop that clips, steps and clears by itself."""
 
+import os
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -22,6 +24,18 @@ ONE_OPTIMIZER = (
 )
 
 
+@contextmanager
+def as_local_rank(device: torch.device) -> Iterator[None]:
+    """DeepSpeed needs this variable, and takes it for the number of its device."""
+    before = os.environ.get("LOCAL_RANK")
+    os.environ["LOCAL_RANK"] = (before or "0") if device.index is None else str(device.index)
+    try:
+        yield
+    finally:
+        del os.environ["LOCAL_RANK"]
+        os.environ.update({} if before is None else {"LOCAL_RANK": before})
+
+
 class ZeroOptimizer(Optimizer):
     """Its groups are those of the optimizer inside, whose parameters are now flat partitions.
 
@@ -34,6 +48,11 @@ class ZeroOptimizer(Optimizer):
         self.inner: Optimizer = self.engine.optimizer.optimizer
         self.defaults, self.state = self.inner.defaults, self.inner.state
         self.param_groups = self.inner.param_groups
+        self._active = list(self.param_groups)
+        """DeepSpeed knows only the groups with something to train. A scheduler counts them all."""
+        self.param_groups[:] = [options for options, _ in groups]
+        for options in self.param_groups:
+            options.update(self.defaults | options)
         self._nbaccel_state = ZeroOptimizerState(self.inner, layout, groups)
         self.trained = set(layout.masters)
         self.overflowed = self.is_replaced = self._has_gradients = self._is_given_up = False
@@ -47,12 +66,22 @@ class ZeroOptimizer(Optimizer):
     def __repr__(self) -> str:
         return repr(self.inner)
 
+    @contextmanager
+    def _in_deepspeed(self) -> Iterator[None]:
+        every, self.param_groups[:] = list(self.param_groups), self._active
+        try:
+            with as_local_rank(self._communicator.device):
+                yield
+        finally:
+            self.param_groups[:] = every
+
     def backward(self, loss: Tensor, last: bool, **kwargs: Any) -> None:
         if unknown := set(kwargs) - {"retain_graph"}:
             raise ConfigError(f"DeepSpeed's backward does not support {min(unknown)}.")
         self.engine.set_gradient_accumulation_boundary(last)
         self._has_gradients, self._is_reduced = True, last
-        self.engine.backward(loss / self._factor, scale_wrt_gas=False, **kwargs)
+        with self._in_deepspeed():
+            self.engine.backward(loss / self._factor, scale_wrt_gas=False, **kwargs)
 
     def give_up(self) -> None:
         """Drop the gradients at the next forward pass: doing it takes every rank."""
@@ -117,7 +146,8 @@ class ZeroOptimizer(Optimizer):
 
     def _finish(self, step: Callable[[], Any]) -> None:
         try:
-            step()
+            with self._in_deepspeed():
+                step()
         finally:
             self._has_gradients = self._is_given_up = False
             self._factor, self._bound = 1.0, None

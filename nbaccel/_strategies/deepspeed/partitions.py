@@ -6,6 +6,7 @@ Every use of DeepSpeed's inner layout is here.
 import copy
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,11 +14,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from nbaccel._strategies import shards
+from nbaccel._strategies.sharding import load_in_place
 from nbaccel._strategies.shards import Index, Shards, Stored
 from nbaccel._strategies.state import ModelState, OptimizerState, parameter_numbers
 
 Group = tuple[dict[str, Any], list[Tensor]]
 """A parameter group's options, which stay live, and the parameters that it had before ZeRO."""
+
+_WRITE = "_nbaccel_write"
 
 
 def shape_of(parameter: Any) -> Index:
@@ -81,6 +85,24 @@ class Layout:
             return self.working(parameter)
         return piece.of(piece.flat)
 
+    def write(self, values: Stored, parameter: Tensor) -> None:
+        """Change every copy of `parameter`: the next step overwrites the others from the master."""
+        if piece := self.masters.get(parameter):
+            values.fill(piece.of(piece.flat))
+        if isinstance(share := self.working(parameter), Shards):
+            values.fill(share)
+        if parameter.shape == values.shape:  # Under stage 3, small weights stay gathered.
+            values.copy_to(parameter.detach())
+
+    def take_over_loading(self, model: nn.Module) -> None:
+        """Make `load_state_dict` and `load_checkpoint_in_model` write, on any part of `model`."""
+        for parameter in model.parameters():
+            vars(parameter)[_WRITE] = self.write  # Here, because a copy of a module loses it.
+        for module in model.modules():
+            vars(module)["_nbaccel_load"] = partial(load_in_place, module, _write)
+            if module._parameters:
+                module.register_load_state_dict_pre_hook(_write_own)
+
     def gradient_norm(self) -> Tensor:
         zero = self.engine.optimizer
         if hasattr(zero, "scaled_global_norm"):
@@ -91,6 +113,24 @@ class Layout:
         # DeepSpeed reports an overflow as -1.
         norm: Tensor = torch.linalg.vector_norm(torch.where(stacked < 0, torch.inf, stacked))
         return norm / float(zero.loss_scale)
+
+
+def _write(values: Stored, tensor: Tensor) -> None:
+    vars(tensor).get(_WRITE, Stored.copy_to)(values, tensor)
+
+
+def _write_own(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    errors = rest[-1]
+    for key, parameter in module.named_parameters(prefix[:-1], False, remove_duplicate=False):
+        if not isinstance(value := state.get(key), Tensor) or value is parameter:
+            continue
+        if value.shape == (shape := shape_of(parameter)):
+            _write(Stored.of(value), parameter)
+        elif value.numel() or not is_partitioned(parameter):
+            errors.append(f"{key} is {tuple(value.shape)} there and {shape} in the model.")
+        else:
+            errors.append(f"{key} is empty: under ZeRO-3, use accelerator.get_state_dict(model).")
+        state[key] = parameter  # which torch then copies onto itself
 
 
 def _fragment(parameter: Any, flat: Tensor) -> Piece:
@@ -129,16 +169,9 @@ class ZeroModelState(ModelState):
 
     def put(self, saved: dict[str, Any], **options: Any) -> None:
         rest = copy.copy(saved)
-        self._layout.engine.empty_partition_cache()  # Small weights stay gathered, and go stale.
         for name, parameter in self.module.named_parameters(remove_duplicate=False):
-            if (stored := rest.pop(name, None)) is None:
-                continue
-            if piece := self._layout.masters.get(parameter):
-                stored.fill(piece.of(piece.flat))
-            if isinstance(target := self._layout.working(parameter), Shards):
-                stored.fill(target)
-            else:
-                stored.copy_to(target)
+            if (stored := rest.pop(name, None)) is not None:
+                self._layout.write(stored, parameter)
         super().put(rest, strict=False)
 
 

@@ -39,7 +39,8 @@ class DeepSpeedPlugin:
     offload_optimizer_nvme_path: str | None = None
     offload_param_nvme_path: str | None = None
     zero3_init_flag: bool | None = None
-    """Under stage 3, transformers' `from_pretrained` shards a model as it builds it."""
+    """Under stage 3, transformers' `from_pretrained` shards a model as it builds it. On by
+    default, if there are several ranks."""
     zero3_save_16bit_model: bool | None = None
     """Has no effect: the whole model can always be saved."""
     transformer_moe_cls_names: str | None = None

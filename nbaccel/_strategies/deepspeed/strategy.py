@@ -3,8 +3,7 @@
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -19,13 +18,18 @@ from nbaccel._engine import models
 from nbaccel._engine.options import DistributedType
 from nbaccel._engine.precision import Precision
 from nbaccel._engine.strategy import Context, Parts
-from nbaccel._runtime import handoff, nested
+from nbaccel._runtime import handoff
 from nbaccel._runtime.communicator import Communicator
 from nbaccel._strategies import shards, state, travel
 from nbaccel._strategies.deepspeed import config, partitions
-from nbaccel._strategies.deepspeed.optimizer import ONE_OPTIMIZER, SelfStepping, ZeroOptimizer
+from nbaccel._strategies.deepspeed.optimizer import (
+    ONE_OPTIMIZER,
+    SelfStepping,
+    ZeroOptimizer,
+    as_local_rank,
+)
 from nbaccel._strategies.deepspeed.plugin import DeepSpeedPlugin, DummyOptim, DummyScheduler
-from nbaccel._strategies.sharding import Sharding, has_statistics
+from nbaccel._strategies.sharding import Sharding, around_forward, has_statistics
 from nbaccel.errors import ConfigError
 
 # On flat partitions these would run, and compute something else.
@@ -43,27 +47,6 @@ class _Precision(Precision):
 class _ThroughEngine(models.Route):
     engine: Any
     optimizer: ZeroOptimizer | None = None
-
-    def __init__(self, model: nn.Module, precision: Precision) -> None:
-        super().__init__(model, precision)
-        if precision.dtype is not None:
-            # Inside the engine, which turns off any autocast that it finds around it.
-            self._open: list[ExitStack] = []
-            model.register_forward_pre_hook(self._enter, with_kwargs=True)
-            model.register_forward_hook(self._leave, always_call=True)
-
-    def _enter(self, _model: nn.Module, args: Any, kwargs: Any) -> Any:
-        def narrowed(leaf: Any) -> Any:
-            is_float = isinstance(leaf, Tensor) and leaf.is_floating_point()
-            return leaf.to(self.precision.dtype) if is_float else leaf
-
-        self._open.append(ExitStack())
-        self._open[-1].enter_context(self.precision.autocast())
-        return nested.apply(narrowed, (args, kwargs))
-
-    def _leave(self, *_: Any) -> None:
-        if self._open:
-            self._open.pop().close()
 
     def forward(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.optimizer is not None:
@@ -100,7 +83,7 @@ class DeepSpeed(Sharding):
         self.precision.scaler = None
         self._optimizer: ZeroOptimizer | None = None
         self._library = self._import()
-        if self._section.get("zero3_init_flag") and self._config.stage == 3:
+        if self._config.stage == 3 and self._wants_early_shards():
             self._shard_while_building()
 
     def _import(self) -> Any:
@@ -114,12 +97,21 @@ class DeepSpeed(Sharding):
         library.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         return library
 
-    def _shard_while_building(self) -> None:
+    def _wants_early_shards(self) -> bool:
+        """As in Accelerate, `zero3_init_flag` is on by default: here, wherever it can help."""
+        obstacle = None
         if find_spec("transformers") is None:
-            raise ConfigError("zero3_init_flag needs transformers: pip install transformers")
-        local_rank = os.environ.setdefault("LOCAL_RANK", "0")
-        if self.device.index not in (None, int(local_rank)):
-            raise ConfigError("zero3_init_flag cannot follow gpu_ids. Set CUDA_VISIBLE_DEVICES.")
+            obstacle = "needs transformers: pip install transformers"
+        elif self.device.index not in (None, int(os.environ.get("LOCAL_RANK", "0"))):
+            obstacle = "cannot follow gpu_ids. Set CUDA_VISIBLE_DEVICES."
+        if (asked := self._section.get("zero3_init_flag")) is None:
+            return not obstacle and self.communicator.topology.world_size > 1
+        if asked and obstacle:
+            raise ConfigError(f"zero3_init_flag {obstacle}")
+        return bool(asked)
+
+    def _shard_while_building(self) -> None:
+        os.environ.setdefault("LOCAL_RANK", "0")
         self.world()
         self._library.init_distributed()
         early = self._without_training()
@@ -175,12 +167,21 @@ class DeepSpeed(Sharding):
         arguments = {"lr_scheduler": getattr(scheduler, "lr_scheduler_callable", None)}
         if "scheduler" in chosen.values:
             arguments["lr_scheduler"] = partial(self._scheduler, chosen)
+        active = [options for options, own in groups if any(p.requires_grad for p in own)]
+        if not active:
+            raise ConfigError("DeepSpeed has nothing to train: the optimizer's weights are frozen.")
         if isinstance(optimizer, DummyOptim):
-            arguments["model_parameters"] = [options for options, _ in groups]
+            arguments["model_parameters"] = active
         else:
             arguments["optimizer"] = optimizer
             earlier = optimizer.state_dict() if optimizer.state else None
-        route, layout = self._start(model, chosen, parts, **arguments)
+        every = getattr(optimizer, "param_groups", [])
+        before, every[:] = list(every), active
+        try:
+            route, layout = self._start(model, chosen, parts, **arguments)
+        except BaseException:
+            every[:] = before
+            raise
         self.plugin.deepspeed_config = chosen.values
         if self._optimizer is not None:
             self._optimizer.is_replaced = True  # as when a cell is run again
@@ -209,11 +210,12 @@ class DeepSpeed(Sharding):
         final = config.finish(chosen)
         if empty := next((name for name, p in model.named_parameters() if p.is_meta), None):
             raise ConfigError(f"{empty} is empty. Load the model first, or use zero3_init_flag.")
+        self.refuse_quantized(model)
         tensors = (*model.named_parameters(), *model.named_buffers(remove_duplicate=False))
         dtypes = {name: tensor.dtype for name, tensor in tensors}
         self.world()
         self.transform(model)
-        with travel.undone(model, _tidy), _as_local_rank(self.device.index):
+        with travel.undone(model, _tidy), as_local_rank(self.device):
             if names := self._section.get("deepspeed_moe_layer_cls_names"):
                 self._library.utils.set_z3_leaf_modules(model, names)
             if self.precision.dtype is not None:
@@ -222,7 +224,13 @@ class DeepSpeed(Sharding):
                     norm.to(self.precision.dtype)
             route = _ThroughEngine(model, self.precision)
             route.engine = self._library.initialize(model=model, config=final, **arguments)[0]
+            if self.precision.dtype is not None:
+                # Inside the engine, which turns off any autocast that it finds around it.
+                around_forward(model, self.precision.autocast)
+            if chosen.stage == 3:
+                around_forward(model, partial(as_local_rank, self.device))
             layout = partitions.Layout(route.engine, me.rank)
+            layout.take_over_loading(model)
             view = vars(model)["_nbaccel_state"] = partitions.ZeroModelState(model, layout, dtypes)
         for name, parameter in model.named_parameters():
             self.porter.carry(parameter, partial(self._join, view, name))
@@ -299,18 +307,6 @@ class DeepSpeed(Sharding):
         if any(map(shards.is_sharded, parts.values())):
             self.communicator.barrier("get_state_dict()")
         return shards.all_whole(parts, partial(shards.whole, communicator=self.communicator))
-
-
-@contextmanager
-def _as_local_rank(device_index: int | None) -> Iterator[None]:
-    """DeepSpeed needs this variable, and takes it for the number of its device."""
-    before = os.environ.get("LOCAL_RANK")
-    os.environ["LOCAL_RANK"] = (before or "0") if device_index is None else str(device_index)
-    try:
-        yield
-    finally:
-        del os.environ["LOCAL_RANK"]
-        os.environ.update({} if before is None else {"LOCAL_RANK": before})
 
 
 def _groups(optimizer: Any) -> list[partitions.Group]:

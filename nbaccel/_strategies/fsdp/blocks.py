@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from torch import nn
 
-from nbaccel._bigmodel.weights import unsplittable
+from nbaccel._bigmodel.weights import is_fused, unsplittable
 from nbaccel._strategies.fsdp.plugin import Wrapping
 from nbaccel.errors import ConfigError
 
@@ -74,9 +74,7 @@ def _inner_first(model: nn.Module) -> list[nn.Module]:
 
 
 def _called_children(module: nn.Module) -> list[nn.Module]:
-    # These read their children's weights without calling them, so nothing would gather those.
-    fused = isinstance(module, nn.MultiheadAttention) or "parametrizations" in module._modules
-    return [] if fused else list(module.children())
+    return [] if is_fused(module) else list(module.children())
 
 
 def _of_classes(model: nn.Module, names: Iterable[str]) -> list[nn.Module]:

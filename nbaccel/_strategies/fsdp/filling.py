@@ -1,24 +1,26 @@
 """Gives a model's shards their first values, without any rank holding more than one block whole."""
 
-import os
 from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
 
-from nbaccel._bigmodel.matching import match
-from nbaccel._bigmodel.reader import Checkpoint
 from nbaccel._bigmodel.weights import Weight, list_weights
 from nbaccel._runtime.communicator import Communicator
-from nbaccel._strategies.shards import Stored, is_dtensor, local
+from nbaccel._strategies.shards import is_dtensor, local
 from nbaccel.errors import ConfigError
 
 
 class Filler:
     """Takes each weight from rank 0. One that is empty there too waits for a checkpoint."""
 
-    def __init__(self, model: nn.Module, communicator: Communicator) -> None:
-        self._model, self._communicator = model, communicator
+    def __init__(
+        self,
+        model: nn.Module,
+        communicator: Communicator,
+        initialise: Callable[[nn.Module], None] | None,
+    ) -> None:
+        self._model, self._communicator, self._initialise = model, communicator, initialise
         weights = list_weights(model)
         outlines = [(w.name, tuple(w.tensor.shape), w.tensor.dtype) for w in weights]
         mine = outlines, [weight.tensor.is_meta for weight in weights]
@@ -36,30 +38,32 @@ class Filler:
         """Put on the device the weights of `block` that are not sharded yet."""
         tensors: list[Tensor] = [*block.parameters(), *block.buffers()]
         device, is_first = self._communicator.device, self._communicator.topology.rank == 0
-        for weight in [self._waiting.pop(id(t)) for t in tensors if id(t) in self._waiting]:
+        weights = [self._waiting.pop(id(t)) for t in tensors if id(t) in self._waiting]
+        empty = [weight for weight in weights if weight in self._empty]
+        if self._initialise is not None:
+            # While they are whole: on shards, ranks with one seed would all draw the same values.
+            for weight in empty:
+                _allocate(weight, device)
+            for module in dict.fromkeys(weight.slots[0].module for weight in empty):
+                self._initialise(module)
+            empty = []
+        for weight in weights:
             old = weight.tensor
-            if weight in self._empty:
+            if weight in empty:
                 values = torch.empty(old.shape, dtype=old.dtype, device="meta")
             else:
                 mine = old.detach().to(device) if is_first else torch.empty_like(old, device=device)
                 values = self._communicator.broadcast(mine.contiguous())
             # A new object, or an optimizer that holds the old one would keep it on the device.
-            _assign(weight, values)
+            weight.replace(values)
 
-    def allocate(self, home: torch.device, initialise: Callable[[nn.Module], None] | None) -> None:
+    def allocate(self, home: torch.device) -> None:
         """Give memory to the weights that are still empty. Shards live on `home`."""
-        for weight in self._empty:
-            device = home if is_dtensor(weight.tensor) else self._communicator.device
-            values = torch.empty_like(weight.tensor, device=device, requires_grad=False)
-            # So that a weight which nothing fills can be told from one that was loaded.
-            local(values).fill_(torch.nan if values.is_floating_point() else 0)
-            _assign(weight, values)
         if not self._empty:
             return
+        for weight in (weight for weight in self._empty if weight.tensor.is_meta):
+            _allocate(weight, home if is_dtensor(weight.tensor) else self._communicator.device)
         self._model._apply(lambda tensor: tensor)  # FSDP then takes up the new parameters.
-        if initialise is not None:
-            for module in dict.fromkeys(weight.slots[0].module for weight in self._empty):
-                initialise(module)
         self._check = self._model.register_forward_pre_hook(self._require_values, prepend=True)
 
     def _require_values(self, *_: object) -> None:
@@ -73,19 +77,11 @@ class Filler:
         self._check.remove()
 
 
-def load(model: nn.Module, path: str | os.PathLike[str], strict: bool) -> None:
-    """Read this rank's part of each weight, and no more, from an ordinary checkpoint."""
-    checkpoint = Checkpoint(path)
-    model.state_dict()  # A block that is still gathered goes back to its shards.
-    for key, weight in match(model, list_weights(model), checkpoint, strict=strict).items():
-        Stored.of(checkpoint.tensor(key)).copy_to(weight.tensor)
-
-
-def _assign(weight: Weight, values: Tensor) -> None:
-    if weight.is_parameter:
-        values = nn.Parameter(values, weight.tensor.requires_grad)
-    for slot in weight.slots:
-        setattr(slot.module, slot.attribute, values)
+def _allocate(weight: Weight, device: torch.device) -> None:
+    values = torch.empty_like(weight.tensor, device=device, requires_grad=False)
+    # So that a weight which nothing fills can be told from one that was loaded.
+    local(values).fill_(torch.nan if values.is_floating_point() else 0)
+    weight.replace(values)
 
 
 def _require_alike(outlines: Iterable[list[tuple[str, tuple[int, ...], torch.dtype]]]) -> None:

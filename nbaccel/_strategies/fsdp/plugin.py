@@ -58,7 +58,7 @@ class FullyShardedDataParallelPlugin:
     limit_all_gathers: bool | None = None
     use_orig_params: bool | None = None
     param_init_fn: Callable[[nn.Module], None] | None = None
-    """Called with each module whose parameters are empty, once they have memory, to fill them."""
+    """Called with each module whose own parameters are empty, to fill them before sharding."""
     sync_module_states: bool | None = None
     """Has no effect: every rank starts from the weights of rank 0."""
     forward_prefetch: bool | None = None
@@ -84,8 +84,7 @@ class FullyShardedDataParallelPlugin:
         """Each field's value in its simplest form, with `config` for those that are `None`."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         if values["sharding_strategy"] is not None or values["reshard_after_forward"] is not None:
-            rivals = ("fsdp_sharding_strategy", "fsdp_reshard_after_forward")
-            config = {key: value for key, value in config.items() if key not in rivals}
+            config = {k: v for k, v in config.items() if k not in schema.FSDP_RIVALS}
         for name, value in values.items():
             key = _KEYS.get(name, f"fsdp_{name}")
             values[name] = config.get(key) if value is None else _read(name, key, value)
@@ -164,8 +163,6 @@ def options(
         )
     given = (plugin or FullyShardedDataParallelPlugin()).completed(config)
     strategy, reshard = given["sharding_strategy"], given["reshard_after_forward"]
-    if reshard in ("true", "false"):
-        reshard = reshard == "true"
     if isinstance(reshard, str):
         strategy, reshard = strategy or reshard, None
     strategy = strategy or "FULL_SHARD"

@@ -33,7 +33,7 @@ from nbaccel._runtime import handoff, nested, recovery
 from nbaccel._runtime.communicator import Communicator
 from nbaccel._strategies import shards, state, travel
 from nbaccel._strategies.fsdp import activations, blocks, filling, plugin
-from nbaccel._strategies.sharding import Sharding, has_statistics
+from nbaccel._strategies.sharding import Sharding, around_forward, has_statistics, load_in_place
 from nbaccel._strategies.shards import Stored, is_dtensor, local
 from nbaccel.errors import ConfigError
 
@@ -106,7 +106,8 @@ class FullySharded(Sharding):
         options = self._options = self._read_options()  # peft's recipes edit the plugin late.
         chosen = blocks.choose(model, options.wrapping)
         blocks.whole_parameters(model, options.ignored)  # A mistake is found before any change.
-        filler = filling.Filler(model, self.communicator)
+        self.refuse_quantized(model)
+        filler = filling.Filler(model, self.communicator, options.initialise)
         is_native = options.recompute and activations.recompute_natively(model)
         self.transform(model)
         with travel.undone(model, _reshard):
@@ -116,6 +117,8 @@ class FullySharded(Sharding):
                 activations.offload(model, self.device)
             if self._casts:
                 self.match_norms_to_weights(model)
+            if self._casts and self.precision.dtype is not None:
+                around_forward(model, self.precision.autocast)  # for calls after `unwrap_model`
             norms = [m for m in model.modules() if self._casts and has_statistics(m)]
             for block in (*blocks.separable(model, [*chosen, *norms]), model):
                 filler.bring(block)
@@ -132,10 +135,8 @@ class FullySharded(Sharding):
                 # peft's goes straight to the model inside, past the root's hooks.
                 register_fsdp_forward_method(model, "generate")
             is_offloaded = isinstance(self._offload, CPUOffloadPolicy)
-            filler.allocate(
-                torch.device("cpu") if is_offloaded else self.device, options.initialise
-            )
-            vars(model)["_nbaccel_load"] = partial(filling.load, model)
+            filler.allocate(torch.device("cpu") if is_offloaded else self.device)
+            vars(model)["_nbaccel_load"] = partial(load_in_place, model, Stored.copy_to)
         if not chosen and options.wrapping.policy != "NO_WRAP" and self._is_large(model):
             warnings.warn(
                 f"FSDP found no blocks in this {type(model).__name__}, so all of it is gathered "
@@ -149,11 +150,13 @@ class FullySharded(Sharding):
 
     @property
     def _policy(self) -> MixedPrecisionPolicy:
-        if self._options.precision is not None:
-            return MixedPrecisionPolicy(**self._options.precision)
-        if self.precision.dtype is None:
-            return MixedPrecisionPolicy()
-        return MixedPrecisionPolicy(self.precision.dtype, torch.float32)
+        given, dtype = self._options.precision, self.precision.dtype
+        if given is None:
+            given = {"param_dtype": dtype, "reduce_dtype": dtype and torch.float32}
+        with self.precision.autocast():
+            # Autocast narrows only what meets a weight. FSDP would round labels and timesteps too.
+            inputs = {"cast_forward_inputs": not torch.is_autocast_enabled(self.device.type)}
+        return MixedPrecisionPolicy(**{**inputs, **given})
 
     @property
     def _casts(self) -> bool:

@@ -21,6 +21,7 @@ from torch_xla.core import xla_model
 
 from nbaccel._runtime import groups, recovery
 from nbaccel._runtime.communicator import Communicator, ReduceOp
+from nbaccel._runtime.raw import as_bytes
 from nbaccel._runtime.topology import Topology
 
 _OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
@@ -50,7 +51,7 @@ class HostCommunicator(Communicator):
         mine = _on_host(tensor)
         rows = mine.new_empty((self.topology.world_size, *mine.shape))
         if mine.numel():
-            groups.wait(self._group.allgather([list(map(_as_bytes, rows))], [_as_bytes(mine)]))
+            groups.wait(self._group.allgather([list(map(as_bytes, rows))], [as_bytes(mine)]))
         return rows.to(tensor.device)
 
     def all_reduce(self, tensor: Tensor, op: ReduceOp = "sum") -> Tensor:
@@ -61,7 +62,7 @@ class HostCommunicator(Communicator):
     def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
         result = _on_host(tensor)
         if result.numel():
-            groups.wait(self._group.broadcast(_as_bytes(result), source))
+            groups.wait(self._group.broadcast(as_bytes(result), source))
         return result.to(tensor.device)
 
 
@@ -91,7 +92,3 @@ def _on_host(tensor: Tensor) -> Tensor:
     if tensor.device.type == "xla":
         torch_xla.sync()  # Otherwise the work that leads to it would be done again later.
     return tensor.detach().to("cpu", copy=True).contiguous()
-
-
-def _as_bytes(tensor: Tensor) -> Tensor:
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)

@@ -42,11 +42,9 @@ class Xla(Strategy):
         # Not `model.to`, which unties weights on this device.
         for weight in list_weights(model):
             old = weight.tensor
-            values = self.communicator.broadcast(old).to(self.device if place else old.device)
-            if weight.is_parameter:
-                values = nn.Parameter(values, old.requires_grad)
-            for slot in weight.slots:
-                setattr(slot.module, slot.attribute, values)
+            weight.replace(
+                self.communicator.broadcast(old).to(self.device if place else old.device)
+            )
         recovery.cannot_regroup(model, "XLA")
         return super().prepare_model(model, place)  # Recurrent layers follow their weights in `to`.
 

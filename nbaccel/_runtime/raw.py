@@ -1,0 +1,34 @@
+"""Tensors as bytes, for files and for back ends that know only some dtypes."""
+
+import torch
+from torch import Tensor
+
+SAFETENSORS_DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "U16": torch.uint16,
+    "U32": torch.uint32,
+    "U64": torch.uint64,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "C64": torch.complex64,
+}
+
+
+def memory_of(dense: Tensor) -> Tensor:
+    """A view of the bytes of a tensor without gaps, in the order in which they lie."""
+    # `view(-1)` would keep the stride of a lone element, which a view as bytes refuses.
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """The bytes of the elements in row-major order; a view, if that is how they lie."""
+    return memory_of(tensor.detach().resolve_conj().resolve_neg().contiguous())
