@@ -90,8 +90,7 @@ class Crew:
         return [n for n, record in self._board.records.items() if not self._has_reported(record)]
 
     def _lost(self) -> list[int]:
-        records = self._board.records
-        awaited = [n for n, record in records.items() if not self._has_reported(record)]
+        records, awaited = self._board.records, self._awaited()
         if self.machines == 1 or not awaited:
             return []
         # Without machine 0 no more can be heard, even if it has reported.

@@ -3,10 +3,9 @@
 import os
 from dataclasses import dataclass, replace
 
-import psutil
-
 from nbaccel._config import resolve
 from nbaccel._config.settings import Settings
+from nbaccel._launch.plan import Plan
 from nbaccel._runtime import devices
 from nbaccel._strategies.xla import chips
 from nbaccel.errors import ConfigError
@@ -46,8 +45,8 @@ def share(settings: Settings) -> Share:
         # Hidden this way, the other GPUs are also hidden from code that uses `cuda:LOCAL_RANK`.
         environment.update(mask(found.type, settings.gpu_ids))
         settings = replace(settings, gpu_ids=None)
-    if ranks > 1 and "OMP_NUM_THREADS" not in os.environ:
-        environment["OMP_NUM_THREADS"] = str(max(1, _cores() // ranks))
+    if ranks > 1 and not os.environ.get("OMP_NUM_THREADS"):
+        environment["OMP_NUM_THREADS"] = str(Plan(settings, found, ranks).threads)
     return Share(settings, ranks, environment)
 
 
@@ -59,8 +58,3 @@ def mask(device_type: str, chosen: tuple[int, ...]) -> dict[str, str]:
     visible = os.environ.get(variable)
     names = (visible.split(",")[index].strip() if visible else str(index) for index in chosen)
     return {variable: ",".join(names)}
-
-
-def _cores() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(allowed or 1, psutil.cpu_count(logical=False) or allowed or 1)

@@ -172,4 +172,4 @@ class Run:
             rdzv_backend="static",
             max_restarts=0,
         )
-        return {**os.environ, **resolve.for_ranks(settings)}
+        return {**os.environ, **resolve.for_ranks(settings, binding=True)}

@@ -22,11 +22,6 @@ from typing import Any, NamedTuple
 
 _ORDERS = "orders.json"
 _PR_SET_PDEATHSIG = 1
-_BROKEN_CONNECTION = re.compile(
-    r"Connection (closed|reset) by peer|gloo.*(Broken pipe|Connection refused|Read error)"
-    r"|remote process exited|DistNetworkError",
-    re.DOTALL,
-)
 
 
 class Note(NamedTuple):
@@ -61,7 +56,7 @@ def _main(folder: Path) -> None:
         try:
             _run(orders["kind"], orders["target"])
         except BaseException as error:
-            note = _describe(rank, error)
+            note = _describe(rank, error, orders["echo"])
             if note.status == 0:
                 return  # `sys.exit()` must not end a rank that shares this process
             if os.getpid() == pid:
@@ -119,7 +114,7 @@ def _run(kind: str, target: str) -> None:
     exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
 
 
-def _describe(rank: int, error: BaseException) -> Note:
+def _describe(rank: int, error: BaseException, echo_pattern: str) -> Note:
     now = time.time()
     if isinstance(error, SystemExit):
         if error.code is None or isinstance(error.code, int):
@@ -129,7 +124,7 @@ def _describe(rank: int, error: BaseException) -> Note:
     text = f"{type(error).__name__}: {error}".removesuffix(": ")
     earlier = error.__cause__ or error.__context__
     echo = any(
-        isinstance(each, RuntimeError) and _BROKEN_CONNECTION.search(repr(each))
+        isinstance(each, RuntimeError) and re.match(echo_pattern, f"{type(each).__name__}: {each}")
         for each in (error, earlier)
     )
     status = 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1

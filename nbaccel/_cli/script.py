@@ -30,6 +30,7 @@ from nbaccel._cli.failures import Failure
 from nbaccel._cli.hardware import Share
 from nbaccel._config import resolve
 from nbaccel._launch import network
+from nbaccel._runtime import echoes
 
 _POLL = 0.05
 # Every machine is known to be there by the time the agents meet.
@@ -100,6 +101,7 @@ class Run:
                 folder,
                 **asdict(self._command),
                 environment=self._environment(),
+                echo=echoes.PATTERN,
                 tpu_cores_each=self._share.tpu_cores_each,
             )
             self._agent = agent = _Agent(self._spec(folder, port), folder, self._is_stopping)
@@ -157,7 +159,7 @@ class Run:
         return {
             **self._crew.interfaces,
             **self._share.environment,
-            **resolve.for_ranks(settings),
+            **resolve.for_ranks(settings, binding=True),
             "TORCHELASTIC_RESTART_COUNT": str(self._crew.attempt),
             "TORCHELASTIC_MAX_RESTARTS": str(settings.max_restarts),
         }

@@ -13,16 +13,10 @@ from typing import Any, TypeGuard
 from nbaccel._launch.ledger import Ledger
 from nbaccel._launch.packing import ToKernel
 from nbaccel._launch.protocol import Failed
-from nbaccel._runtime import sources
+from nbaccel._runtime import echoes, sources
 from nbaccel._runtime.sources import Frame
 from nbaccel.errors import DeadlockError
 
-_FROM_BACK_END = re.compile(r"gloo|nccl|xccl|pair closure", re.IGNORECASE)
-_PEER_WENT_AWAY = re.compile(
-    r"closed by peer|reset by peer|Connection refused|Broken pipe|Read error|pair closure"
-    r"|Socket (unexpectedly )?closed|Timed out waiting 1ms|remote process exited|was aborted",
-    re.IGNORECASE,
-)
 _PLUMBING = (
     f"{os.sep}IPython{os.sep}",
     "<frozen importlib",
@@ -36,10 +30,7 @@ def is_echo(error: BaseException | None) -> bool:
     """Whether `error` says only that another rank, or the store, went away."""
     if not isinstance(error, RuntimeError):
         return False
-    if type(error).__name__ in ("DistNetworkError", "DistStoreError"):
-        return True
-    text = _text(error)
-    return bool(_FROM_BACK_END.search(text) and _PEER_WENT_AWAY.search(text))
+    return bool(re.match(echoes.PATTERN, f"{type(error).__name__}: {_text(error)}"))
 
 
 def is_plumbing(filename: str) -> bool:
