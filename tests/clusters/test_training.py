@@ -23,7 +23,7 @@ def test_two_launchers_train_as_one_process_does(shell, result):
 
 @pytest.mark.integration
 def test_a_job_survives_a_killed_rank_with_the_weights_of_an_undisturbed_run(shell, result):
-    job = "--cpu --max_restarts 1 train.py --lr 0.1"
+    job = "--cpu --max_restarts 2 train.py --lr 0.1"
     for machine in shell.machines(2, f"{job} --kill-rank 1"):
         assert "failed first: it was killed by SIGKILL" in machine.wait()
     for machine in shell.machines(2, f"{job} --out undisturbed.pt"):

@@ -44,12 +44,16 @@ def train(lr, out="result.pt", kill_rank=None):
     accelerator = Accelerator()
     batch_size = GLOBAL_BATCH // accelerator.num_processes
     model, optimizer, loader = accelerator.prepare(*build(lr, batch_size))
-    done = len(list(Path().glob("epoch?"))) if kill_rank is not None else 0
+    done = len(list(Path().glob("epoch*/nbaccel-checkpoint.json"))) if kill_rank is not None else 0
     if done:
         accelerator.load_state(f"epoch{done - 1}")
+    is_victim = accelerator.process_index == kill_rank
+    attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
+    if is_victim and attempt == 1:  # in the middle of a save
+        accelerator.register_save_state_pre_hook(lambda *_: os.kill(os.getpid(), signal.SIGKILL))
     for epoch in range(done, EPOCHS):
         for step, (x, y) in enumerate(loader):
-            if (accelerator.process_index, done, epoch, step) == (kill_rank, 0, 2, 1):
+            if is_victim and (attempt, epoch, step) == (0, 2, 1):
                 os.kill(os.getpid(), signal.SIGKILL)
             optimizer.zero_grad()
             accelerator.backward(nn.functional.mse_loss(model(x), y))
