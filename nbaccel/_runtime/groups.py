@@ -31,7 +31,7 @@ def world(
     if not dist.is_initialized():
         me = topology.current()
         dist.init_process_group(
-            backend or _backend_for(device),
+            backend or backend_for(device),
             rank=me.rank,
             world_size=me.world_size,
             timeout=timeout or TIMEOUT,
@@ -80,7 +80,7 @@ def wait(work: dist.Work) -> None:
     work.wait()
 
 
-def _backend_for(device: torch.device) -> str:
+def backend_for(device: torch.device) -> str:
     native = dist.Backend.default_device_backend_map.get(device.type, "gloo")
     # With gloo beside it, a raw collective on a CPU tensor works too.
     return native if native == "gloo" else f"cpu:gloo,{device.type}:{native}"

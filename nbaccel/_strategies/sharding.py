@@ -33,7 +33,7 @@ class Sharding(Strategy):
         if isinstance(self.communicator, TorchCommunicator):
             return self.communicator.world()
         if not dist.is_initialized():
-            backend = groups._backend_for(self.device)
+            backend = groups.backend_for(self.device)
             dist.init_process_group(backend, store=HashStore(), rank=0, world_size=1)
         assert dist.group.WORLD is not None
         return dist.group.WORLD
