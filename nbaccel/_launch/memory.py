@@ -55,16 +55,21 @@ class Layout:
             # A column of a large table spans all of it.
             if len(run.members) == 1 and 2 * views[run.members[0]].nbytes <= run.high - run.low:
                 self._views[run.members[0]] = _compact(views[run.members[0]])
+            origin = _origin(run, views)
+            for index in run.members:
+                # Tensors that overlap by part of an element cannot share a storage.
+                view = self._views[index]
+                if view is views[index] and (_address(view) - origin) % _alignment(view):
+                    self._views[index] = _compact(view)
         self._runs = _runs(self._views)
         self.blocks: list[Block] = []
         windows = {}
         for run in self._runs:
-            # A tensor's offset must be a whole number of its elements.
-            padding = run.low % max(_alignment(self._views[index]) for index in run.members)
+            origin = _origin(run, self._views)
             start += -start % 64
             for index in run.members:
-                windows[index] = _window(self._views[index], len(self.blocks), run.low - padding)
-            self.blocks.append(Block(start, padding + run.high - run.low, run.space[0]))
+                windows[index] = _window(self._views[index], len(self.blocks), origin)
+            self.blocks.append(Block(start, run.high - origin, run.space[0]))
             start += self.blocks[-1].size
         self.windows = [windows[index] for index in range(len(views))]
         self.end = start
@@ -90,6 +95,15 @@ def _runs(views: Sequence[Any]) -> list[_Run]:
     return runs
 
 
+def _origin(run: _Run, views: Sequence[Any]) -> int:
+    """The address from which each view's offset is a whole number of its elements.
+
+    It need not be aligned: weights mapped from a safetensors file lie wherever its header ends.
+    """
+    widest = max((views[index] for index in run.members), key=_alignment)
+    return run.low - (run.low - _address(widest)) % _alignment(widest)
+
+
 def _span(view: Any) -> tuple[tuple[str, int], int, int]:
     if isinstance(view, np.ndarray):
         space, strides = ("cpu", 0), view.strides
@@ -112,7 +126,7 @@ def _alignment(view: Any) -> int:
 
 
 def _compact(view: Any) -> Any:
-    return view.copy() if isinstance(view, np.ndarray) else view.contiguous()
+    return view.copy() if isinstance(view, np.ndarray) else view.clone()
 
 
 def _window(view: Any, block: int, origin: int) -> Window:
