@@ -78,11 +78,11 @@ def launch(*payload):
 _BEST_CASE = "torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()\n"
 
 
-def _compare(title: str, cells: dict[str, str], payload: str = "", rounds: int = 11) -> None:
+def _compare(title: str, cells: dict[str, str], rounds: int = 11) -> None:
     returns: dict[str, list[float]] = {name: [] for name in cells}
 
     def once(name: str, running: Kernel) -> float:
-        stepped, returned = running.value(f"timed({payload})")
+        stepped, returned = running.value("timed()")
         returns[name].append(returned)
         return float(stepped)
 
@@ -102,7 +102,8 @@ def relaunch() -> None:
 
 
 def relaunch_with_transformers() -> None:
-    _compare("Relaunch of a tiny BERT", {name: _BERT + code for name, code in _RIVALS.items()})
+    cells = {name: _BERT + code for name, code in _RIVALS.items()}
+    _compare("Relaunch of a tiny BERT", cells, rounds=25)
 
 
 def first_launch() -> None:

@@ -1,5 +1,6 @@
 """Kernels to measure in, turns to take, and the table that comes of it."""
 
+import operator
 import statistics
 import tempfile
 import time
@@ -61,13 +62,13 @@ def take_turns(rivals: Mapping[str, Callable[[], float]], rounds: int, warm_up: 
 
 
 def report(title: str, samples: Mapping[str, Sequence[float]], ratios: bool = True) -> None:
-    """Ratios are to the first row."""
-    base = statistics.median(next(iter(samples.values())))
+    """A ratio is the median, over the rounds, of a row's time divided by the first row's."""
+    base = next(iter(samples.values()))
     print(f"\n{title}\n\n| | median | middle half | runs |{' ratio |' * ratios}")
     print("|---" * (4 + ratios) + "|")
     for name, values in samples.items():
         low, median, high = statistics.quantiles(values, n=4, method="inclusive")
-        ratio = f" {median / base:.2f} |" * ratios
+        ratio = f" {statistics.median(map(operator.truediv, values, base)):.2f} |" * ratios
         print(
             f"| {name} | {_time(median)} | {_time(low)} to {_time(high)} | {len(values)} |{ratio}"
         )

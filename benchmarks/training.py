@@ -59,7 +59,7 @@ def measure():
     build = lambda: nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
     _, found = set_ups(build, data, 64)
     rivals = {name: lambda parts=parts: train(*parts) for name, parts in found.items()}
-    samples = in_turns(rivals, 30)
+    samples = in_turns(rivals, 60)
     require_same_weights(found)
     return samples
 """
@@ -74,7 +74,7 @@ def measure():
     log = lambda loss: ours.log({"loss": loss})
     bar = lambda: nbaccel.tqdm(loader, leave=False)
     rivals["nbaccel"] = lambda: train(model, optimizer, bar(), *rest, log)
-    samples = in_turns(rivals, 30)
+    samples = in_turns(rivals, 60)
     require_same_weights(found)
     return {name: [seconds / len(loader) for seconds in each] for name, each in samples.items()}
 """

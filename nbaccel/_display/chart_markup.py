@@ -62,7 +62,10 @@ class _Axis:
 
 def draw(summary: Summary) -> Picture:
     columns = [
-        Column(*(max(-_LARGEST, min(_LARGEST, x)) for x in column)) for column in summary.columns
+        column
+        if max(map(abs, column)) <= _LARGEST
+        else Column(*(max(-_LARGEST, min(_LARGEST, x)) for x in column))
+        for column in summary.columns
     ]
     value, where = _number(summary.last_value), f"step {summary.last_step:,.10g}"
     if summary.ranks > 1:

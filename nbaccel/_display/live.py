@@ -1,5 +1,6 @@
 """The outputs that are redrawn in place (bars, charts and the footer), and whose turn it is."""
 
+import os
 import time
 from collections.abc import Callable
 from functools import partial
@@ -13,6 +14,9 @@ from nbaccel._display.reports import BarKey
 from nbaccel._display.surface import Picture, Surface, new_slot
 
 _MOST_BARS = 20
+# Where the ranks fill every core, drawing holds them all up, so it gets a hundredth of the time.
+_REST_FACTOR = 100
+_LONGEST_REST = 0.5
 
 
 class _Panel:
@@ -30,7 +34,7 @@ class _Panel:
 
 
 class Live:
-    def __init__(self, surface: Surface) -> None:
+    def __init__(self, surface: Surface, ranks: int) -> None:
         self._surface = surface
         self.bars = Bars(self._bar_changed)
         self.charts = Charts(self._charts_changed)
@@ -43,6 +47,8 @@ class Live:
         # Oldest first, so that each slot gets its turn however often the others change.
         self._stale: dict[str, Callable[[], None]] = {}
         self._frames = Budget(per_second=8, burst=4)
+        self._is_crowded = ranks >= (os.cpu_count() or 1)
+        self._rests_until = 0.0
         self._new_panels = Budget(per_second=2, burst=30)
         self._clock_drawn = time.monotonic()
 
@@ -102,8 +108,14 @@ class Live:
             # The clock runs on while the ranks are silent.
             self._clock_drawn = time.monotonic()
             self._stale.setdefault(self._panel.slot, partial(self._draw_panel, self._panel))
-        while self._stale and (everything or self._frames.take()):
+        while self._stale and (everything or self._may_draw()):
+            start = time.thread_time()
             self._stale.pop(next(iter(self._stale)))()
+            rest = min(_REST_FACTOR * (time.thread_time() - start), _LONGEST_REST)
+            self._rests_until = time.monotonic() + rest * self._is_crowded
+
+    def _may_draw(self) -> bool:
+        return time.monotonic() >= self._rests_until and self._frames.take()
 
     def _bar_changed(self, key: BarKey) -> None:
         if panel := self._panel_of.get(key):

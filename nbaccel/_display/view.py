@@ -36,7 +36,7 @@ class View:
     ) -> None:
         self._shown = sorted(rank for rank in ranks if show is None or rank in show)
         self._surface = surface.current()
-        self._live = Live(self._surface)
+        self._live = Live(self._surface, len(ranks))
         self._labels = Labels(self._shown, prefix_template, self._others_differ)
         self._transcript = Transcript(self._surface, self._labels, self._live.cleared)
         self._merger: Merger[Item] = Merger(self._shown, self._transcript.add)

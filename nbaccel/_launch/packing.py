@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from nbaccel._launch import awkward, memory, paths, unpacking
+from nbaccel._launch import awkward, functions, memory, paths, unpacking
 from nbaccel._launch.descriptors import anonymous_file
 from nbaccel._launch.ledger import Ledger, is_definition
 from nbaccel._launch.unpacking import Contents, LeftBehind, Parcel
@@ -187,14 +187,22 @@ class ToRanks(Packer):
         return super().finish()
 
     def reduce_definition(self, value: Any) -> Any:
+        if type(value) is FunctionType and value.__globals__ is self.namespace:
+            self.introduce(value)
+            return self._cells_function(value)
         reduced = super().reduce_definition(value)
-        if reduced is NotImplemented or len(reduced) < 3:
-            return reduced  # the rank can import it, or make it again
-        self.introduce(value)
-        if type(value) is not FunctionType or value.__globals__ is not self.namespace:
-            return reduced
+        # Otherwise the rank can import it, or make it again.
+        if reduced is not NotImplemented and len(reduced) >= 3:
+            self.introduce(value)
+        return reduced
+
+    def _cells_function(self, function: FunctionType) -> Any:
+        reduced = super().reduce_definition(functions.with_blank_globals(function))
         make, (code, _, *rest), (state, slots), *tail = reduced
-        slots["__globals__"] = self.globals_to_pack(slots["__globals__"])
+        used = {name: self.namespace[name] for name in slots["__globals__"]}
+        reached = functions.submodules(used.values(), functions.names_in(code))
+        slots["_cloudpickle_submodules"] += [sys.modules[name] for name in reached]
+        slots["__globals__"] = self.globals_to_pack(used)
         return make, (code, _RankNamespace(), *rest), (state, slots), *tail
 
     def globals_to_pack(self, used: dict[str, Any]) -> dict[str, Any]:

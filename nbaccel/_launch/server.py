@@ -175,6 +175,7 @@ class _Server:
         ours, theirs = descriptors.socket_pair()
         number = theirs.detach()
         signal.set_wakeup_fd(-1)
+        sys.path_importer_cache.clear()  # or the worker would have to refresh each entry
         if (pid := os.fork()) == 0:
             try:
                 os.close(self._lifeline)

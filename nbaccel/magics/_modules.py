@@ -2,20 +2,10 @@
 
 import os
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from contextlib import suppress
-from types import ModuleType
 
 from nbaccel._launch import inventory
-
-
-def submodules(values: Iterable[object], attributes: Collection[str]) -> tuple[str, ...]:
-    """Those that code may reach through one of `values`: `import a.b` binds only `a`."""
-    found = [value.__name__ for value in values if isinstance(value, ModuleType)]
-    roots = len(found)
-    for package in found:
-        found += [name for each in attributes if (name := f"{package}.{each}") in sys.modules]
-    return tuple(found[roots:])
 
 
 class Editions:

@@ -12,7 +12,7 @@ import torch
 
 from nbaccel._config import values
 from nbaccel._display.merge import name_ranks
-from nbaccel._launch import ambient, nodes, supervisor, unpacking, verdicts
+from nbaccel._launch import ambient, functions, nodes, supervisor, unpacking, verdicts
 from nbaccel._launch.diagnosis import Gone, Place
 from nbaccel._launch.group import WorkerGroup
 from nbaccel._launch.ledger import Ledger
@@ -105,7 +105,7 @@ class Session:
             sharing.lasting |= usage.later
             self._courier.deliver(cell, ranks, usage.reads, usage.guessed, usage.writes)
             used = map(sharing.namespace.get, usage.reads | usage.guessed)
-            submodules = _modules.submodules(used, usage.attributes)
+            submodules = functions.submodules(used, usage.attributes)
             tasks = {
                 rank: _cells.Cell(
                     code.filename,

@@ -18,6 +18,18 @@ def test_any_kind_of_callable_runs_with_what_it_uses(kernel):
     assert kernel.value("notebook_launcher(calls[2], [3], 2)") == 13
 
 
+def test_a_function_keeps_its_submodules_defaults_and_attributes(kernel):
+    kernel.run("""
+        import xml.dom.minidom
+        def parse(text="<a/>", *, suffix: str = "!"):
+            "Its docstring."
+            tags = [xml.dom.minidom.parseString(each).firstChild.tagName for each in [text]]
+            return tags[0] + suffix, parse.__doc__, parse.mark, list(parse.__annotations__)
+        parse.mark = 7
+    """)
+    assert kernel.value("notebook_launcher(parse)") == kernel.value("parse()")
+
+
 def test_a_returned_instance_leaves_the_kernels_class_as_it_was(kernel):
     kernel.run("""
         SCALE = 1
