@@ -127,17 +127,17 @@ def one_copy():
         return now() - start
 
 def extra_gib(ranks):
-    "How much less memory the machine has free while each rank reads the whole tensor."
+    "The growth of shared memory and of all the ranks' own, while each reads the whole tensor."
+    from nbaccel.utils import gather_object
     def read(*tensors):
         accelerator = Accelerator()
         [each.sum() for each in tensors]
         accelerator.wait_for_everyone()
-        free = psutil.virtual_memory().available
-        accelerator.wait_for_everyone()
-        return free
+        used = psutil.virtual_memory().shared / ranks + psutil.Process().memory_full_info().uss
+        return sum(gather_object([used]))
     without = notebook_launcher(read, (), ranks)
     time.sleep(1)
-    return (without - notebook_launcher(read, (large,), ranks)) / 2**30
+    return (notebook_launcher(read, (large,), ranks) - without) / 2**30
 """
 
 

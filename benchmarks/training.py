@@ -80,6 +80,7 @@ def measure():
 """
 
 _CHECKPOINT = """
+import shutil
 def measure():
     ours, accelerators = nbaccel.Accelerator(), {}
     ours.wait_for_everyone()
@@ -92,9 +93,13 @@ def measure():
         optimizer.step()
         accelerators[name] = accelerator
     saves = {name: lambda a=a, name=name: a.save_state(name) for name, a in accelerators.items()}
-    saves["Accelerate, then `sync`"] = lambda: (saves["Accelerate"](), os.sync())
+    synced = {**saves, "Accelerate, then `sync`": lambda: (saves["Accelerate"](), os.sync())}
     loads = {name: lambda a=a, name=name: a.load_state(name) for name, a in accelerators.items()}
-    return in_turns(saves, 5, before=os.sync), in_turns(loads, 5)
+    def remove():
+        for name in accelerators if ours.is_main_process else ():
+            shutil.rmtree(name, ignore_errors=True)
+        os.sync()
+    return in_turns(saves, 5, remove), in_turns(synced, 5, os.sync), in_turns(loads, 9)
 """
 
 
@@ -113,6 +118,7 @@ def transformer() -> None:
 
 
 def checkpoint() -> None:
-    saves, loads = _measure(_CHECKPOINT)
-    report("`save_state` of 1 GiB", saves)
+    new, over, loads = _measure(_CHECKPOINT)
+    report("`save_state` of 1 GiB, into a new folder", new)
+    report("`save_state` of 1 GiB, over a checkpoint", over)
     report("`load_state` of 1 GiB", loads)

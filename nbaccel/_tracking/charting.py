@@ -21,7 +21,7 @@ class ChartFeed:
         self._points: deque[tuple[str, float, float]] = deque()
         self._added = 0.0
         self._names: list[str] = []
-        self._regular = Budget(per_second=10, burst=10)
+        self._regular = Budget(per_second=4, burst=10)
         self._unusual = Budget(per_second=2, burst=10)
 
     def add(self, values: Mapping[str, Any], step: float) -> None:
