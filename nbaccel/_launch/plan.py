@@ -69,6 +69,8 @@ class Plan:
             "TORCHELASTIC_USE_AGENT_STORE": "True",
             "TORCHELASTIC_RESTART_COUNT": str(self.restarts),
             "OMP_NUM_THREADS": str(self.threads),
+            # Deadlocks are told from torch's record of collectives, which 2.8 keeps only if asked.
+            "TORCH_FR_BUFFER_SIZE": os.environ.get("TORCH_FR_BUFFER_SIZE", "2000"),
         }
         return variables | network.interfaces(meeting.address.host)
 
