@@ -106,7 +106,9 @@ class Run:
             )
             self._agent = agent = _Agent(self._spec(folder, port), folder, self._is_stopping)
             codes = {number: each.exitcode for number, each in agent.run().failures.items()}
-            notes = {number: rank.read_note(folder, number) for number in codes}
+            notes = {number: rank.read_note(folder, number) for number in agent.processes()}
+        # torch 2.8 does not list the ranks that it stopped, though one may have failed by then.
+        codes |= {n: note.status for n, note in notes.items() if note and codes and n not in codes}
         for number in codes:
             _signal(os.killpg, agent.processes()[number], signal.SIGKILL)  # what it had started
         # A rank may end between our look and torch's, which lists such a rank first.

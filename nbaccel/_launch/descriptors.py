@@ -1,5 +1,6 @@
 """File descriptors that belong to one process, and close when it drops them or forks."""
 
+import ctypes
 import fcntl
 import os
 import select
@@ -8,6 +9,9 @@ import socket
 import sys
 import tempfile
 from weakref import WeakSet
+
+_LIBC = ctypes.CDLL(None)
+_MFD_CLOEXEC = 1
 
 
 class Descriptor:
@@ -61,8 +65,10 @@ def socket_pair() -> tuple[Descriptor, Descriptor]:
 
 def anonymous_file() -> Descriptor:
     """A file with no name. On Linux it is memory, and does not count against `/dev/shm`."""
-    if hasattr(os, "memfd_create"):
-        return Descriptor(os.memfd_create("nbaccel"))
+    # conda's Python has no `os.memfd_create`, though the C library does.
+    create = getattr(_LIBC, "memfd_create", None)
+    if create and (number := create(b"nbaccel", _MFD_CLOEXEC)) >= 0:
+        return Descriptor(number)
     with tempfile.TemporaryFile() as file:
         return Descriptor(os.dup(file.fileno()))
 

@@ -31,6 +31,7 @@ def prefer_own_modules(files: Mapping[str, str]) -> None:
 def see_every_edit() -> None:
     """Python trusts cached bytecode if an edit kept the file's size and its time in seconds."""
     plain = SourceFileLoader.path_stats
+    sources.package_folders()  # now, since finding them may import a module
 
     def path_stats(loader: SourceFileLoader, path: str) -> Any:
         if not sources.is_library(path):

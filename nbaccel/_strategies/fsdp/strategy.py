@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -131,6 +131,9 @@ class FullySharded(Sharding):
                     offload_policy=self._offload,
                     ignored_params=set(blocks.whole_parameters(model, options.ignored)),
                 )
+                if self.device.type == "cpu" or self._mesh.size() == 1:
+                    # Asked for a mean, torch 2.8's gloo gives the sum, and NCCL errs on one rank.
+                    cast(FSDPModule, block).set_force_sum_reduction_for_comms(True)
             if hasattr(model, "generate"):
                 # peft's goes straight to the model inside, past the root's hooks.
                 register_fsdp_forward_method(model, "generate")
