@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from importlib import import_module
+from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.torch_version import TorchVersion
 
 from nbaccel._bigmodel.weights import Weight
 from nbaccel.errors import ConfigError
@@ -121,6 +123,11 @@ def quantizer(
     """Refuses what torchao cannot do. The result converts a layer, and gives its new weight."""
     if find_spec("torchao") is None:
         raise ConfigError(f"{quantization} weights need torchao: pip install 'nbaccel[torchao]'.")
+    if TorchVersion(found := version("torchao")) < "0.18":
+        raise ConfigError(
+            f"{quantization} weights need torchao 0.18 or later, and this is {found}. "
+            "That release needs a torch later than 2.8: pip install --upgrade torch torchao."
+        )
     torchao = import_module("torchao.quantization")
     if quantization == "int8":
         config = torchao.Int8WeightOnlyConfig(set_inductor_config=False)

@@ -258,3 +258,12 @@ def test_a_bad_argument_is_refused_before_anything_is_loaded(file, options, mess
     with pytest.raises(ConfigError, match=message):
         load_checkpoint_and_dispatch(model, file, **options)
     assert all(parameter.is_meta for parameter in model.parameters())
+
+
+def test_quantising_with_an_old_torchao_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("nbaccel._bigmodel.quantizing.version", lambda _: "0.9.0")
+    torch.save(torch.nn.Linear(32, 32).state_dict(), tmp_path / "layer.pth")
+    with pytest.raises(ConfigError, match=r"torchao 0\.18 or later, and this is 0\.9\.0"):
+        load_checkpoint_and_dispatch(
+            torch.nn.Linear(32, 32), tmp_path / "layer.pth", "cpu", quantization="int8"
+        )

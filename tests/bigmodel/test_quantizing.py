@@ -18,6 +18,8 @@ from nbaccel import (
 from nbaccel._bigmodel.preparing import keeps_its_placement
 from tests.bigmodel.support import IDS, Net, empty, gpt2, llama, save, seeded
 
+pytest.importorskip("torchao", minversion="0.18")  # which the oldest torch cannot import
+
 each_width = pytest.mark.parametrize("quantization", ["int8", "int4"])
 
 
