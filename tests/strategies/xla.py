@@ -1,5 +1,6 @@
 """Runs functions on torch_xla's CPU plugin, in a kernel of the environment that has it."""
 
+import gc
 import threading
 from pathlib import Path
 from unittest import mock
@@ -59,7 +60,8 @@ def take_turns_compiling():
             mark(*args, **kwargs)
             return
         reducing.remove(threading.get_ident())
-        both.wait(120)
+        if both.wait(120) == 0:
+            gc.collect()  # A program has every live tensor in it, so both must have the same.
         before = lookups()
         if both.wait(120) != 0:
             wait_until(lambda: lookups() != before, 120)
