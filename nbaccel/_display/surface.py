@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbaccel._display.markup import quiet
+from nbaccel._runtime import sources
 from nbaccel._runtime.events import Display
 
 
@@ -143,7 +144,7 @@ class Terminal(Surface):
 
 def kernel_shell() -> Any:
     """The IPython shell, if this process is a notebook's kernel."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    shell = sources.ipython_shell()
     return shell if getattr(shell, "kernel", None) is not None else None
 
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from nbaccel._launch import forks
+from nbaccel._runtime import sources
 
 
 @contextmanager
 def figures_shown() -> Iterator[None]:
-    shell = forks.shell()
+    shell = sources.ipython_shell()
     if shell is not None:
         shell.events.trigger("pre_execute")
     try:

@@ -7,12 +7,12 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
-from typing import Any
 
 from nbaccel._launch import descriptors, inventory, wiring
 from nbaccel._launch.channel import Channel
 from nbaccel._launch.descriptors import Descriptor
 from nbaccel._launch.server import Fork, Preload, Wishes
+from nbaccel._runtime import events, sources
 from nbaccel.errors import ConfigError
 
 _METHODS = ("forkserver", "spawn")
@@ -26,11 +26,6 @@ def are_used() -> bool:
     return method == "forkserver"
 
 
-def shell() -> Any:
-    """The IPython shell that this process runs, if any."""
-    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-
-
 def _environment() -> dict[str, str]:
     # With this, a library that asks for `cuda.is_available()` as it loads starts no driver.
     return {**os.environ, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
@@ -38,7 +33,7 @@ def _environment() -> dict[str, str]:
 
 class _Server:
     def __init__(self) -> None:
-        self.owner, self.has_shell = os.getpid(), shell() is not None
+        self.owner, self.has_shell = os.getpid(), sources.ipython_shell() is not None
         ours, theirs = descriptors.socket_pair()
         self._lifeline = descriptors.pipe()
         lifeline = self._lifeline[0].fileno()
@@ -53,7 +48,7 @@ class _Server:
     @property
     def serves_us(self) -> bool:
         # The server never writes, so a channel that can be read has been closed.
-        same = self.owner == os.getpid() and self.has_shell == (shell() is not None)
+        same = self.owner == os.getpid() and self.has_shell == (sources.ipython_shell() is not None)
         return same and not self.channel.ready()
 
     def tell(self) -> None:
@@ -116,10 +111,8 @@ def request(wirings: list[wiring.Wiring[Descriptor]]) -> list[Channel]:
 
 def prewarm() -> None:
     """In a notebook, start the server now, and after each cell tell it of new imports."""
-    from nbaccel._runtime import events
-
     in_worker = events.has_sink() or multiprocessing.parent_process() is not None
-    if (ipython := shell()) is None or in_worker:
+    if (ipython := sources.ipython_shell()) is None or in_worker:
         return
     if _catch_up not in ipython.events.callbacks["post_run_cell"]:
         ipython.events.register("post_run_cell", _catch_up)

@@ -11,7 +11,8 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
-from nbaccel._launch import forks, inventory
+from nbaccel._launch import inventory
+from nbaccel._runtime import sources
 
 Overrides = Mapping[tuple[str, ...], bytes]
 """Pickled values, by the name of a module and the attributes that lead from it."""
@@ -28,7 +29,7 @@ def _targets(source: str) -> list[list[str]]:
 def capture() -> Overrides:
     """Only what the notebook assigns: the rest must come from the file, which may be newer."""
     own, namespace = inventory.take().own, vars(sys.modules["__main__"])
-    if (shell := forks.shell()) is not None:
+    if (shell := sources.ipython_shell()) is not None:
         texts = shell.history_manager.input_hist_raw
     else:
         texts = ["".join(linecache.getlines(namespace.get("__file__") or ""))]

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from nbaccel._launch import descriptors, forks, wiring
 from nbaccel._launch.channel import Channel
 from nbaccel._launch.descriptors import Descriptor
+from nbaccel._runtime import sources
 from nbaccel._runtime.sources import Frame
 
 _PIPE_BYTES = 1 << 20
@@ -52,7 +53,7 @@ class Process:
 
     def spawn(self, environment: Mapping[str, str]) -> None:
         ends = self.wiring.map(Descriptor.fileno)
-        arguments = (ends.lifeline, ends.crash_log, ends.seats, forks.shell() is not None)
+        arguments = (ends.lifeline, ends.crash_log, ends.seats, sources.ipython_shell() is not None)
         self._child = wiring.start_python(
             "worker", arguments, ends.lifeline, ends.all(), environment, ends.seats[0][2]
         )

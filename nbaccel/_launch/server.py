@@ -35,7 +35,7 @@ _ALWAYS = (
     "nbaccel._strategies.ddp",
     "nbaccel._launch.launcher",
 )
-SPARES = 2
+_SPARES = 2
 """How many workers are forked ahead of a launch, of which forking would take a quarter."""
 
 
@@ -96,7 +96,7 @@ class _Server:
                 signal.set_wakeup_fd(self._alarm.fileno(), warn_on_full_buffer=False)
                 self._report_exits(os.WNOHANG)
                 # Not while workers run, which need the cores.
-                has_chores = not self._children and len(self._spares) < SPARES
+                has_chores = not self._children and len(self._spares) < _SPARES
                 watched = [self._channel.fileno(), self._wake.fileno()]
                 ready, _, _ = select.select(watched, [], [], 0 if has_chores else None)
                 if not ready:

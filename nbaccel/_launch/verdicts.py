@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import tblib
 
 from nbaccel._display.merge import name_ranks
-from nbaccel._launch import diagnosis, failures, forks, unpacking
+from nbaccel._launch import diagnosis, failures, unpacking
 from nbaccel._launch.diagnosis import Gone, Place
 from nbaccel._launch.handle import Died
 from nbaccel._launch.ledger import Ledger
@@ -68,7 +68,7 @@ def raised(
         for ranks in list(alike.values())[:3]
         if failed[min(ranks)].traceback
     )
-    if forks.shell() is None:
+    if sources.ipython_shell() is None:
         error.__cause__ = errors[first]  # Python prints its traceback; IPython prints ours
     return error
 

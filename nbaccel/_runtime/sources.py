@@ -79,9 +79,13 @@ def label(filename: str) -> str:
     return filename if count is None else f"Cell In[{count}]"
 
 
+def ipython_shell() -> Any:
+    """The IPython shell that this process runs, if any."""
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+
+
 def _execution_count(filename: str) -> int | None:
-    ipython = sys.modules.get("IPython")
-    shell = ipython.get_ipython() if ipython else None
+    shell = ipython_shell()
     counts: Mapping[str, int] = getattr(getattr(shell, "compile", None), "_filename_map", {})
     if filename in counts or shell is None:
         return counts.get(filename)

@@ -9,9 +9,9 @@ import torch
 
 from nbaccel._config.settings import Settings
 from nbaccel._engine import fp8
-from nbaccel._launch import forks, plan
+from nbaccel._launch import plan
 from nbaccel._launch.launcher import Launch
-from nbaccel._runtime import devices
+from nbaccel._runtime import devices, sources
 from nbaccel._strategies.xla import chips
 
 
@@ -83,7 +83,9 @@ def platform() -> str:
     # Kaggle's image is built on Colab's, and has its variables too.
     if os.environ.get("KAGGLE_KERNEL_RUN_TYPE"):
         return "Kaggle"
-    return "Colab" if type(forks.shell()).__module__.startswith("google.colab") else "Local"
+    return (
+        "Colab" if type(sources.ipython_shell()).__module__.startswith("google.colab") else "Local"
+    )
 
 
 def survey() -> Machine:

@@ -11,6 +11,7 @@ from IPython.display import display
 from nbaccel._config import files, resolve, schema
 from nbaccel._config.settings import Settings
 from nbaccel._launch import forks, plan, selftest
+from nbaccel._runtime import sources
 from nbaccel.errors import NbaccelError
 from nbaccel.magics import _control, _machine, _status
 from nbaccel.magics._form import Form, quiet
@@ -116,7 +117,7 @@ class ConfigWidget(widgets.VBox):  # type: ignore[misc]
         self._apply()
         if (running := _control.running()) is not None:
             return f"Already running: {_status.heading(running)} Stop them to start anew."
-        return f"Running: {_status.heading(_control.ensure(forks.shell()))}"
+        return f"Running: {_status.heading(_control.ensure(sources.ipython_shell()))}"
 
     def _test(self) -> str:
         checks = selftest.run(**self._form.chosen())
