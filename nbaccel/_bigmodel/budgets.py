@@ -47,7 +47,7 @@ def _place(key: object) -> Place:
     text = str(key)
     if text in ("cpu", "disk"):
         return text
-    index = "0" if text in ("cuda", "xpu", "mps") else text.rpartition(":")[2]
+    index = "0" if text in ("cuda", "xpu", "npu", "mps") else text.rpartition(":")[2]
     if not index.isdecimal():
         raise ConfigError(f"max_memory has the key {key!r}. Use a GPU's index, 'cpu' or 'disk'.")
     return int(index)

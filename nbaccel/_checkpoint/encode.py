@@ -16,6 +16,7 @@ from torch import Tensor
 
 from nbaccel._bigmodel.installing import is_composite
 from nbaccel._checkpoint import tensorfile
+from nbaccel._runtime.devices import ADDRESSED
 from nbaccel._strategies import shards
 from nbaccel._strategies.shards import Shards
 from nbaccel.errors import CheckpointError
@@ -218,7 +219,7 @@ def identity(tensor: Any) -> Hashable:
     """Equal for two tensors that are the same view of the same memory, as tied weights are."""
     if shards.is_sharded(tensor) or is_composite(tensor):
         return id(tensor)
-    if not (tensor.is_cpu or tensor.is_cuda) or not tensor.numel():
+    if tensor.device.type not in ADDRESSED or not tensor.numel():
         return id(tensor)
     view = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
     return tensor.device, tensor.data_ptr(), view

@@ -27,7 +27,7 @@ _PACKAGES = (
 _VARIABLES = (
     *("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK", "PJRT_DEVICE"),
     *("OMP_NUM_THREADS", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "NCCL_P2P_DISABLE"),
-    *("NCCL_IB_DISABLE", "RANK", "WORLD_SIZE"),
+    *("NCCL_IB_DISABLE", "ASCEND_RT_VISIBLE_DEVICES", "RANK", "WORLD_SIZE"),
 )
 
 Row = tuple[str, ...]
@@ -79,7 +79,7 @@ def _machine() -> Iterable[Row]:
     for index in found.indices:
         describe = getattr(torch.get_device_module(found.type), "get_device_name", None)
         yield f"{found.type}:{index}", describe(index) if describe else ""
-    backends = ("gloo", "nccl", "xccl")
+    backends = ("gloo", "nccl", "xccl", "hccl")
     yield "back ends", ", ".join(filter(torch.distributed.is_backend_available, backends))
     if step := slurm.step():
         yield "SLURM", f"task {step.task} of {step.tasks}, node {step.node} of {len(step.nodes)}"

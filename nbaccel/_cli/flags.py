@@ -32,6 +32,7 @@ HARDWARE = (
     _value("num_processes", "N", "Ranks over all machines. Default: one per GPU, one on a CPU."),
     _switch("cpu", "Train on the CPU."),
     _value("gpu_ids", "IDS", "Which GPUs to use, such as 0,1. Default: all."),
+    _switch("share_gpus", "Allow more ranks than GPUs, to rehearse a larger job."),
     MIXED_PRECISION,
 )
 TRAINING = (

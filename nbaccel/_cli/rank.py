@@ -49,6 +49,7 @@ def _main(folder: Path) -> None:
     orders = json.loads((folder / _ORDERS).read_text())
     _die_with(orders["launcher"])
     os.environ.update(orders["environment"])
+    os.environ.update({k: v.format(rank=os.environ["RANK"]) for k, v in orders["by_rank"].items()})
     _resemble_python(orders["kind"], orders["target"], orders["arguments"])
     process, pid = int(os.environ["RANK"]), os.getpid()
 

@@ -101,6 +101,7 @@ class Run:
                 folder,
                 **asdict(self._command),
                 environment=self._environment(),
+                by_rank=self._share.by_rank,
                 echo=echoes.PATTERN,
                 tpu_cores_each=self._share.tpu_cores_each,
             )

@@ -130,6 +130,7 @@ SETTINGS: Mapping[str, Reader] = {
     "num_processes": or_auto(_processes),
     "cpu": flag,
     "gpu_ids": values.gpu_ids,
+    "share_gpus": flag,
     "mixed_precision": choice(*get_args(MixedPrecision), aliases={"false": "no", "off": "no"}),
     "gradient_accumulation_steps": integer(1),
     "strategy": or_auto(choice(*get_args(StrategyName), aliases={"tpu": "xla"})),

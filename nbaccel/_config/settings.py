@@ -41,6 +41,8 @@ class Settings:
     asked: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
     """Which of the settings that DeepSpeed's JSON also holds an argument, a flag or a variable
     gave. Those bind even at their defaults."""
+    share_gpus: bool = False
+    """Allow more ranks than GPUs, to rehearse a larger job."""
 
     @property
     def processes_per_machine(self) -> int | None:

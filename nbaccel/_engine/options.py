@@ -25,12 +25,12 @@ class DistributedType(str, enum.Enum):
     MULTI_CPU = "MULTI_CPU"
     MULTI_GPU = "MULTI_GPU"
     MULTI_XPU = "MULTI_XPU"
+    MULTI_NPU = "MULTI_NPU"
     FSDP = "FSDP"
     DEEPSPEED = "DEEPSPEED"
     XLA = "XLA"
-    # Never in force. Ported scripts compare with these.
+    # Never in force. Ported scripts compare with it.
     MEGATRON_LM = "MEGATRON_LM"
-    MULTI_NPU = "MULTI_NPU"
 
 
 class DDPCommunicationHookType(Choice):

@@ -13,7 +13,12 @@ from torch.optim import Optimizer
 from nbaccel._engine.options import DistributedType
 from nbaccel._engine.strategy import Strategy
 
-_REPLICATED = (DistributedType.MULTI_CPU, DistributedType.MULTI_GPU, DistributedType.MULTI_XPU)
+_REPLICATED = (
+    DistributedType.MULTI_CPU,
+    DistributedType.MULTI_GPU,
+    DistributedType.MULTI_XPU,
+    DistributedType.MULTI_NPU,
+)
 
 
 @dataclass(eq=False)

@@ -189,7 +189,10 @@ class Reader:
         else:
             data = torch.empty(block.size, dtype=torch.uint8, device=_CPU)
             read_into(self._file, _memory_at(data.data_ptr(), block.size), block.position)
-        return data.to(self._device) if block.device_type == self._device.type else data
+        return data.to(self.destination(block.device_type))
+
+    def destination(self, device_type: str) -> torch.device:
+        return self._device if device_type == self._device.type else _CPU
 
 
 class _Bytes:

@@ -22,6 +22,7 @@ from nbaccel._launch.ledger import Ledger, is_definition
 from nbaccel._launch.unpacking import Contents, LeftBehind, Parcel
 from nbaccel._runtime import handoff, sources
 from nbaccel._runtime.capacity import available_memory
+from nbaccel._runtime.devices import ADDRESSED
 from nbaccel.errors import TransferError
 
 
@@ -133,7 +134,9 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if reduced := awkward.reduce_instance(value):
             return reduced
         reducer = self.dispatch_table.get(kind) or copyreg.dispatch_table.get(kind)
-        return reducer(value) if reducer else value.__reduce_ex__(5)
+        reduced = reducer(value) if reducer else value.__reduce_ex__(5)
+        is_on_device = issubclass(kind, torch.Tensor) and not (value.is_cpu or value.is_meta)
+        return _relocated(reduced) if is_on_device else reduced
 
     def unwrapped(self, value: Any) -> Any:
         return handoff.plain(value)
@@ -143,7 +146,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if unusual or tensor.layout is not torch.strided:
             return NotImplemented  # torch takes these apart into plain tensors and storages
         data = tensor.detach().resolve_conj().resolve_neg()
-        if data.device.type not in ("cpu", "cuda", "xpu"):
+        if data.device.type not in ADDRESSED:
             data = data.cpu()  # the others have no addresses
         wants_gradient = tensor.requires_grad and tensor.is_leaf
         if not data.numel():
@@ -155,6 +158,25 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def _view(self, view: Any) -> int:
         self._views.append(view)
         return len(self._views) - 1
+
+
+@dataclass(frozen=True)
+class _Device:
+    """Unpacks as the device to which the data of this kind of device goes."""
+
+    type: str
+
+    def __reduce__(self) -> Any:
+        return unpacking.device, (self.type,)
+
+
+def _relocated(recipe: Any) -> Any:
+    """A tensor subclass's recipe, in which the device that it names follows its data."""
+    if type(recipe) is torch.device and recipe.type != "meta":
+        return _Device(recipe.type)
+    if type(recipe) is dict:
+        return {name: _relocated(part) for name, part in recipe.items()}
+    return type(recipe)(map(_relocated, recipe)) if type(recipe) in (tuple, list) else recipe
 
 
 def _is_whole_file(array: Any) -> bool:

@@ -1,14 +1,14 @@
 """Decides how many processes to start on this machine, and what each one is told."""
 
 import os
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from nbaccel._config import resolve
 from nbaccel._config.settings import Settings
-from nbaccel._launch import network, tpu
+from nbaccel._launch import gpus, network, tpu
 from nbaccel._launch.protocol import Seating
 from nbaccel._launch.rendezvous import Meeting
 from nbaccel._runtime import devices, events
@@ -36,6 +36,8 @@ class Plan:
     """False where the runtime numbers the ranks itself, so that they have to be asked."""
     restarts: int = 0
     """How many attempts have failed before this one."""
+    environment: Mapping[str, str] = field(default_factory=dict)
+    """What gives the ranks their devices."""
 
     @property
     def processes(self) -> int:
@@ -58,10 +60,13 @@ class Plan:
     def variables(self, process: int, meeting: Meeting) -> dict[str, str]:
         """The environment variables in which a process differs from the kernel."""
         settings = replace(self.settings, num_processes=meeting.world_size)
+        me, sharing = self.topology(process, meeting), self.devices.sharing_variables(self.ranks)
         variables = {
+            **self.environment,
+            **{name: value.format(rank=me.rank) for name, value in sharing.items()},
             **resolve.for_ranks(settings),
             **resolve.for_other_libraries(settings, self.devices.type, self.ranks),
-            **self.topology(process, meeting).environment(),
+            **me.environment(),
             "GROUP_RANK": str(meeting.node_rank),
             "NODE_RANK": str(meeting.node_rank),
             "MASTER_ADDR": meeting.address.host,
@@ -101,12 +106,12 @@ def for_settings(settings: Settings) -> Plan:
     if chips := tpu.chips_for(settings):
         settings = replace(settings, num_processes=chips.cores, strategy="xla")
         return _TpuPlan(settings, Devices("xla"), chips.cores, chips.cores_each, chips.cores == 1)
-    found = devices.usable(settings)
-    ranks = settings.processes_per_machine or len(found.indices) or 1
-    found.require(ranks)
+    given = gpus.allocate(settings)
+    ranks = given.ranks
     if ranks > (most := max(_MOST_RANKS, os.cpu_count() or 0)):
         raise ConfigError(
             f"num_processes is {ranks}, and the limit on this machine is {most}. "
             "Each rank is a whole process with its own copy of the model."
         )
-    return Plan(replace(settings, num_processes=ranks * settings.num_machines), found, ranks)
+    settings = replace(given.settings, num_processes=ranks * settings.num_machines)
+    return Plan(settings, given.devices, ranks, environment=given.environment)

@@ -191,6 +191,10 @@ def storage(data: torch.Tensor, dtype: torch.dtype | None) -> Any:
     return torch.TypedStorage(wrap_storage=untyped, dtype=dtype, _internal=True)
 
 
+def device(device_type: str) -> torch.device:
+    return _opening.get().reader.destination(device_type)
+
+
 def held(token: int) -> Any:
     return _opening.get().ledger[token]
 

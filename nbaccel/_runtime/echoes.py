@@ -1,6 +1,6 @@
 """Tells the errors that only say that another rank, or the store, went away."""
 
-_FROM_BACK_END = "gloo|nccl|xccl|pair closure"
+_FROM_BACK_END = "gloo|nccl|rccl|xccl|hccl|pair closure"
 _PEER_WENT_AWAY = (
     "closed by peer|reset by peer|Connection refused|Broken pipe|Read error|pair closure"
     "|Socket (unexpectedly )?closed|Timed out waiting 1ms|remote process exited|was aborted"

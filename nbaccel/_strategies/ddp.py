@@ -16,7 +16,11 @@ from nbaccel._runtime import handoff
 from nbaccel._runtime.communicator import Communicator
 from nbaccel._strategies.replica import Replica
 
-_TYPES = {"cpu": DistributedType.MULTI_CPU, "xpu": DistributedType.MULTI_XPU}
+_TYPES = {
+    "cpu": DistributedType.MULTI_CPU,
+    "xpu": DistributedType.MULTI_XPU,
+    "npu": DistributedType.MULTI_NPU,
+}
 
 
 class DataParallel(Strategy):

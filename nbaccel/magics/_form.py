@@ -60,14 +60,14 @@ class Choice:
 
 class Form:
     def __init__(self, machine: Machine, settings: Settings, changed: Callable[[], None]) -> None:
-        self._machine, self._changed = machine, changed
+        self._machine, self._changed, self._shared = machine, changed, settings.share_gpus
         everything = range(len(machine.gpus))
         used = () if settings.cpu else everything if settings.gpu_ids is None else settings.gpu_ids
         self._gpus = [
             widgets.Checkbox(index in used, description=f"{index}: {gpu.name}", indent=False)
             for index, gpu in enumerate(machine.gpus)
         ]
-        counts = machine.process_counts(self._gpu_ids)
+        counts = machine.process_counts(self._gpu_ids, self._shared)
         wanted = settings.processes_per_machine or len(self._gpu_ids) or machine.tpu_cores or 1
         if not (self._gpu_ids or machine.tpu_cores):
             counts = sorted({*counts, wanted})
@@ -107,7 +107,7 @@ class Form:
         return tuple(index for index, box in enumerate(self._gpus) if box.value)
 
     def _gpus_changed(self, _: Any) -> None:
-        self._processes.options = self._machine.process_counts(self._gpu_ids)
+        self._processes.options = self._machine.process_counts(self._gpu_ids, self._shared)
         self._processes.value = len(self._gpu_ids) or 1
         self._precision.offer(self._machine.precisions(self._gpu_ids))
         self._changed()

@@ -10,8 +10,9 @@ import torch
 from nbaccel._config.settings import Settings
 from nbaccel._engine import fp8
 from nbaccel._launch import plan
+from nbaccel._launch.gpus import visible
 from nbaccel._launch.launcher import Launch
-from nbaccel._runtime import devices, sources
+from nbaccel._runtime import sources
 from nbaccel._strategies.xla import chips
 
 
@@ -66,10 +67,11 @@ class Machine:
             "xla": self._lacks("torch_xla") if self.tpu_cores else "there is no TPU here",
         }
 
-    def process_counts(self, gpu_ids: tuple[int, ...]) -> list[int]:
+    def process_counts(self, gpu_ids: tuple[int, ...], shared: bool = False) -> list[int]:
         if self.tpu_cores:
             return sorted({1, self.tpu_cores})
-        return list(range(1, (len(gpu_ids) or min(max(self.cores, 8), 64)) + 1))
+        most = len(gpu_ids) if gpu_ids and not shared else min(max(self.cores, 8), 64)
+        return list(range(1, most + 1))
 
     def _lacks(self, library: str) -> str | None:
         return None if library in self.libraries else f"it needs `pip install {library}`"
@@ -94,7 +96,7 @@ def survey() -> Machine:
     tpu = chips.on_bus()
     if "torch_xla" in libraries and chips.are_wanted(Settings()):
         tpu = chips.available()
-    found = devices.detect()
+    found = visible()
     gpus = tuple(Gpu(found.type.upper()) for _ in found.indices)
     if found.type == "cuda":
         gpus = _cuda_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"))

@@ -223,10 +223,10 @@ def test_a_port_in_use_is_named(shell):
     ],
 )
 def test_gpu_ids_choose_among_the_visible_gpus(monkeypatch, variable, visible, expected):
-    from nbaccel._cli import hardware
+    from nbaccel._launch import gpus
 
     monkeypatch.setattr(os, "environ", {variable: visible})
-    assert hardware.mask("cuda", (2, 0)) == {variable: expected}
+    assert gpus.mask("cuda", (2, 0)) == {variable: expected}
 
 
 @pytest.mark.gpu(2)

@@ -103,7 +103,7 @@ class DeepSpeed(Sharding):
         if find_spec("transformers") is None:
             obstacle = "needs transformers: pip install transformers"
         elif self.device.index not in (None, int(os.environ.get("LOCAL_RANK", "0"))):
-            obstacle = "cannot follow gpu_ids. Set CUDA_VISIBLE_DEVICES."
+            obstacle = "needs rank N on GPU N: use CUDA_VISIBLE_DEVICES, and no share_gpus."
         if (asked := self._section.get("zero3_init_flag")) is None:
             return not obstacle and self.communicator.topology.world_size > 1
         if asked and obstacle:
