@@ -73,17 +73,18 @@ class _Server:
         self._children: dict[int, Channel] = {}
         self._spares: list[tuple[int, Channel]] = []
         self._unsafe: set[str] = set()
+        self._checks_each_package, self._has_gpus = False, True
         self._freshness = Freshness()
         gc.disable()
         with self._freshness.watch():
             import torch
 
-            from nbaccel._launch import worker
+            from nbaccel._launch import driver, worker
 
             torch.set_num_threads(1)  # so that no import can start OpenMP's pool
             worker.prepare(with_shell)
             _import_all(_ALWAYS)
-        self._work = worker.work
+        self._work, self._driver = worker.work, driver
         gc.freeze()  # or a worker's collections would copy every page
 
     def serve(self) -> NoReturn:
@@ -138,7 +139,7 @@ class _Server:
         if (understudy := os.fork()) == 0:
             os.close(writing)
             os.read(reading, 1)  # returns only if the original gives up or crashes
-            self._unsafe.add(os.pread(progress, 256, 0).decode().strip())
+            self._learn_from(os.pread(progress, 256, 0).decode().strip())
             self._channel, self._children = Channel(Descriptor(channel)), {}
             self._wake, self._alarm = descriptors.pipe()
             os.set_blocking(self._alarm.fileno(), False)
@@ -147,20 +148,43 @@ class _Server:
             return False
         os.close(reading)
         os.close(channel)
-        for package, names in packages.items():
-            os.pwrite(progress, package.encode().ljust(256), 0)
-            if not self._import_safely(names):
-                os.close(writing)
-                self._retire()
+        if not self._import_packages(packages, progress):
+            os.close(writing)
+            self._retire()
         os.kill(understudy, signal.SIGKILL)
         os.waitpid(understudy, 0)
         os.close(writing)
         os.close(progress)
         return True
 
+    def _import_packages(self, packages: Mapping[str, list[str]], progress: int) -> bool:
+        """Whether this process is still fit to fork. If not, `progress` names the package."""
+        for package, names in packages.items():
+            os.pwrite(progress, package.encode().ljust(256), 0)
+            if not self._import_safely(names):
+                return False
+            if self._checks_each_package and self._has_started_driver():
+                return False
+        # Asking takes as long as starting the driver, so it is done once while all goes well.
+        os.pwrite(progress, b"".ljust(256), 0)
+        is_fit = self._checks_each_package or not self._has_started_driver()
+        self._checks_each_package = False
+        return is_fit
+
+    def _has_started_driver(self) -> bool:
+        return self._has_gpus and not self._driver.works_after_fork()
+
+    def _learn_from(self, culprit: str) -> None:
+        """For the copy that takes over. Without a `culprit`, any of the packages may be it."""
+        if culprit:
+            self._unsafe.add(culprit)
+        else:
+            # The driver may fail for reasons of its own, and then no import is to blame.
+            self._has_gpus = self._checks_each_package = self._driver.works_after_fork()
+
     def _import_safely(self, names: list[str]) -> bool:
         before = set(sys.modules)
-        with self._freshness.watch() as variables:
+        with self._freshness.watch() as variables, self._driver.cached_gpu_properties():
             _import_all(names)
         new = inventory.files_of([name for name in list(sys.modules) if name not in before])
         return (
@@ -235,5 +259,6 @@ def _import_all(names: Iterable[str]) -> None:
 
 
 def _device_is_initialised() -> bool:
-    torch = sys.modules["torch"]
-    return torch.cuda.is_initialized() or torch.xpu.is_initialized() or "_XLAC" in sys.modules
+    from nbaccel._runtime import devices
+
+    return devices.is_initialized() or "_XLAC" in sys.modules
