@@ -11,9 +11,10 @@ import torch
 import torch.distributed as dist
 
 from nbaccel._engine.memory import release_memory
-from nbaccel._runtime import groups, recovery
+from nbaccel._runtime import device_queue, groups, optimizer_steps, realign, recovery
 from nbaccel._runtime.communicator import Communicator
-from nbaccel._strategies import registry
+from nbaccel._runtime.releasing import release
+from nbaccel._strategies import registry, replica
 from nbaccel.errors import ConfigError
 
 _CALL = "find_executable_batch_size()"
@@ -103,6 +104,7 @@ class _Together:
     def attempt(self, call: Callable[[], Any]) -> Any:
         watcher = threading.Thread(target=self._watch, daemon=True)
         watcher.start()
+        optimizer_steps.track()
         try:
             result = self._outcome(call)
             self._store.add("ended", 1)
@@ -114,14 +116,34 @@ class _Together:
         if not self._is_lost():
             self._communicator.barrier(_CALL)  # The store may end with the first rank to leave.
             return result
-        groups.replace(self._store)
+        release(self._communicator.device)
+        device_queue.drain(self._communicator.device)
+        groups.replace(self._store, self._communicator.device)
+        self._realign()
         return _TOO_LARGE
+
+    def _realign(self) -> None:
+        """A model that outlives the attempt may have run a step ahead on some ranks."""
+        release_memory()
+        world = groups.world(self._communicator.device)
+        models = [(model, world) for model in replica.replicated_models()]
+        told = self._communicator.exchange(_CALL, realign.standings(models))
+        chosen = realign.choose(dict(enumerate(told)))
+        if None in chosen.values():
+            raise RuntimeError(
+                "Memory ran out, and every rank had by then stepped on a collective that had to "
+                "be aborted, so no replica is whole. Start again with a smaller batch size."
+            )
+        realign.copy(models, chosen)
+        device_queue.forget_abort()
 
     def _outcome(self, call: Callable[[], Any]) -> Any:
         try:
             return call()
         except Exception as error:
             if _ran_out(error):
+                # The others go on until they need us, so this replica's last step will be whole.
+                device_queue.drain(self._communicator.device)
                 self._store.add("lost", 1)
             elif not self._is_lost():  # Otherwise it is the echo of another rank's.
                 raise
@@ -131,9 +153,8 @@ class _Together:
         return self._store.add("lost", 0) > 0
 
     def _watch(self) -> None:
-        from nbaccel._launch.regrouping import release
-
         while not self._over.wait(_POLL):
             if self._is_lost():
-                release()  # Frees this rank if it waits for the one that ran out.
+                # Frees this rank if it waits for the one that ran out.
+                release(self._communicator.device)
                 return

@@ -16,7 +16,7 @@ from nbaccel._checkpoint.ranks import Ranks
 from nbaccel._checkpoint.restore import Restore, Step
 from nbaccel._engine.roster import Roster, kind_of
 from nbaccel._engine.run import Run
-from nbaccel._runtime import handoff, rng
+from nbaccel._runtime import handoff, recovery, rng
 from nbaccel._strategies import shards, state
 from nbaccel.errors import CheckpointError, ConfigError
 
@@ -122,6 +122,7 @@ class Keeper:
             is_scribe = writer.write(folder, ranks, self._collect, replaces=replaces)
             ranks.together(lambda: numbered.prune(root, limit) if is_scribe else None)
         project.iteration += 1
+        recovery.note_checkpoint(folder)
         return folder
 
     def _collect(self, hook_folder: Path) -> writer.Sections:
@@ -188,6 +189,7 @@ class Keeper:
 
         ranks.together(plan)
         ranks.together(apply)
+        recovery.note_checkpoint(folder)
 
     def _find(self, input_dir: Folder | None) -> Path:
         if input_dir is None and self._run.project.automatic_checkpoint_naming:

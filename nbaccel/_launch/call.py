@@ -11,7 +11,7 @@ from nbaccel._launch import drawing
 from nbaccel._launch.packing import ToKernel
 from nbaccel._launch.rank import Rank
 from nbaccel._launch.unpacking import Parcel
-from nbaccel._runtime import recovery
+from nbaccel._runtime import device_queue, recovery
 from nbaccel._strategies import travel
 
 
@@ -41,12 +41,14 @@ class Call:
         trained = tuple(
             token for m in witness.trained if (token := rank.ledger.token(m)) is not None
         )
+        # After an interrupt, the wanted rank's weights may be damaged and this one's whole.
+        wanted = self.wanted or (rank.interrupted and device_queue.is_asynchronous(rank.device))
         # Making a sharded model whole takes every rank.
-        if value is None or not (self.wanted or recovery.strategies_that_cannot_regroup()):
+        if value is None or not (wanted or recovery.strategies_that_cannot_regroup()):
             return Returned(None, trained)
         packer = ToKernel(rank.ledger)
         packer.add("result", value)
-        return Returned(packer.finish() if self.wanted else None, trained)
+        return Returned(packer.finish() if wanted else None, trained)
 
 
 class _Witness:

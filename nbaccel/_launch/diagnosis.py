@@ -1,12 +1,15 @@
 """Judges from the ranks' snapshots whether they are deadlocked, and says why, as pure functions."""
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 from nbaccel._display.merge import name_ranks
+from nbaccel._launch import pairing
+from nbaccel._launch.pairing import Queue
 from nbaccel._launch.protocol import Snapshot
 from nbaccel._runtime import sources
+from nbaccel._runtime.flight_recorder import Calls, Operation
 from nbaccel._runtime.sources import Frame
 
 PATIENCE = 1.4
@@ -28,47 +31,87 @@ class Gone:
 Place = tuple[Frame, ...] | Gone
 
 
+def waits(snapshot: Snapshot) -> bool:
+    """Whether the rank may be waiting for others, on its host or on its device."""
+    return snapshot.in_collective or bool(snapshot.on_device)
+
+
 def waited(snapshots: Sequence[Snapshot]) -> list[Snapshot]:
-    """The latest run of snapshots that show one and the same wait."""
-    run = list(snapshots[-1:]) if snapshots and snapshots[-1].in_collective else []
+    """The latest run of snapshots that show what may be one and the same wait."""
+    return _latest_run(snapshots, _may_wait)
+
+
+def _latest_run(
+    snapshots: Sequence[Snapshot], belong: Callable[[Snapshot, Snapshot], bool]
+) -> list[Snapshot]:
+    run = [each for each in snapshots[-1:] if waits(each)]
     for later, earlier in pairwise(reversed(snapshots)):
-        if not (run and earlier.in_collective and _stands_still(earlier, later)):
+        if not (run and _stands_still(earlier, later) and belong(earlier, later)):
             break
         run.insert(0, earlier)
     return run
 
 
 def _stands_still(earlier: Snapshot, later: Snapshot) -> bool:
-    # Waiting for a GPU spins, so there the operations themselves must tell.
-    share = (later.cpu_time - earlier.cpu_time) / max(later.time - earlier.time, 1e-9)
-    return (
-        (earlier.stack, earlier.progress) == (later.stack, later.progress)
-        and earlier.on_device == later.on_device
-        and (bool(later.on_device) or share < _IDLE_SHARE)
+    return all(
+        getattr(earlier, name) == getattr(later, name)
+        for name in ("stack", "progress", "calls", "on_device")
     )
 
 
-def is_deadlock(running: Mapping[int, Sequence[Snapshot]], world_size: int, seconds: float) -> bool:
-    """Whether none of the ranks that still run can proceed, after waiting for `seconds`."""
-    waits = {rank: waited(snapshots) for rank, snapshots in running.items()}
-    if not waits or not all(waits.values()):
+def _may_wait(earlier: Snapshot, later: Snapshot) -> bool:
+    return bool(later.on_device) or _waits_on_host(earlier, later)
+
+
+def _waits_on_host(earlier: Snapshot, later: Snapshot) -> bool:
+    share = (later.cpu_time - earlier.cpu_time) / max(later.time - earlier.time, 1e-9)
+    is_idle = share < _IDLE_SHARE and earlier.disk_reads == later.disk_reads
+    return earlier.in_collective and later.in_collective and is_idle
+
+
+def _surely_waits(earlier: Snapshot, later: Snapshot) -> bool:
+    # Waiting for a GPU spins, so there the use of the processor says nothing.
+    is_held = earlier.held_by_device and later.held_by_device
+    has_helpers = earlier.has_helpers or later.has_helpers
+    return not has_helpers and (is_held or _waits_on_host(earlier, later))
+
+
+def is_deadlock(
+    running: Mapping[int, Sequence[Snapshot]], finished: Mapping[int, Calls], seconds: float
+) -> bool:
+    """Whether it is sure that none of the `running` ranks can proceed, after `seconds` of waiting.
+
+    `finished` has the other ranks, with the calls that they gave their devices.
+    """
+    runs = {rank: _latest_run(snapshots, _surely_waits) for rank, snapshots in running.items()}
+    if not runs or not all(runs.values()):
         return False
     if (
-        min(run[-1].time for run in waits.values()) - max(r[0].time for r in waits.values())
+        min(run[-1].time for run in runs.values()) - max(r[0].time for r in runs.values())
         < PATIENCE
     ):
         return False
-    latest = {rank: run[-1] for rank, run in waits.items()}
-    if len(latest) == world_size and all(_is_joining(each.stack) for each in latest.values()):
+    latest = {rank: run[-1] for rank, run in runs.items()}
+    if not finished and all(_is_joining(each.stack) for each in latest.values()):
         return seconds > _JOINING  # they agree, so something else may be slow: a name lookup, say
-    return not any(
-        all(
-            member in latest and operation in latest[member].on_device
-            for member in operation.members
-        )
-        for snapshot in latest.values()
-        for operation in snapshot.on_device
-    )
+    queues = {rank: Queue(calls) for rank, calls in finished.items()}
+    queues |= {rank: Queue(each.calls, each.on_device) for rank, each in latest.items()}
+    return not pairing.can_progress(queues)
+
+
+def should_release(
+    running: Sequence[Sequence[Snapshot]], queues: Mapping[int, Queue], is_late: bool
+) -> bool:
+    """Whether to break the groups of ranks that are being stopped, to free those that wait."""
+    # A step whose collectives can still complete is worth waiting for: aborted, it is garbage.
+    if any(queue.pending for queue in queues.values()):
+        known = {rank: each for rank, each in queues.items() if each.pending is not None}
+        if pairing.can_progress(known if is_late else queues, in_order=True):
+            return False
+    if is_late:
+        return any(waits(snapshots[-1]) for snapshots in running if snapshots)
+    # Ranks that all reach a collective in their `finally` blocks should get through it.
+    return all(len(waited(snapshots)) > 1 for snapshots in running)
 
 
 def _is_joining(stack: Iterable[Frame]) -> bool:
@@ -81,11 +124,16 @@ def _is_in(place: Place, functions: Container[str]) -> bool:
     )
 
 
-def explain(places: Mapping[int, Place]) -> str:
-    """The message of a deadlock."""
+def explain(places: Mapping[int, Place], stuck: Mapping[int, Operation] | None = None) -> str:
+    """The message of a deadlock. `stuck` has the oldest call that each device has not finished."""
+    stuck = stuck or {}
     gone = [rank for rank, place in places.items() if isinstance(place, Gone)]
     waiting = [rank for rank in places if rank not in gone]
-    stepping = [rank for rank in waiting if _is_in(places[rank], _STEP_FUNCTIONS)]
+    stepping = [
+        rank
+        for rank in waiting
+        if _is_in(places[rank], _STEP_FUNCTIONS) or (rank in stuck and _is_of_a_step(stuck[rank]))
+    ]
     if gone:
         headline = f"{name_ranks(waiting)} cannot go on without {name_ranks(gone)}."
     else:
@@ -115,7 +163,32 @@ def explain(places: Mapping[int, Place]) -> str:
         )
     else:
         advice += "Is one of these under `if accelerator.is_main_process:`?"
-    return "\n".join([headline, table(places), advice])
+    return "\n".join([headline, table(places), *_on_devices(stuck), advice])
+
+
+def _is_of_a_step(call: Operation) -> bool:
+    return call.in_backward or _is_in(call.stack, _STEP_FUNCTIONS)
+
+
+def _on_devices(stuck: Mapping[int, Operation]) -> list[str]:
+    lines = []
+    for rank, call in sorted(stuck.items()):
+        where = "backward()" if call.in_backward else sources.call_in(call.stack).where
+        what = (call.name or "a collective") + (f" of {call.size:,} bytes" if call.size else "")
+        lines.append(f"  rank {rank}  {what}" + f", from {where}" * bool(where))
+    return ["A GPU runs behind its rank's code. These wait in:", *lines] if lines else []
+
+
+def explain_uneven(counts: Mapping[int, int]) -> str:
+    """The message for ranks that have finished with different `counts` of calls on one group."""
+    ahead = [rank for rank, count in counts.items() if count == max(counts.values())]
+    behind = [rank for rank in counts if rank not in ahead]
+    return (
+        f"{name_ranks(ahead)} made a collective call that {name_ranks(behind)} did not. Its GPU "
+        "did not have to wait, but their next calls would pair wrongly.\n"
+        "Every rank must make the same collective calls in the same order.\n"
+        "Is one under `if accelerator.is_main_process:`?"
+    )
 
 
 def table(places: Mapping[int, Place]) -> str:
@@ -143,10 +216,22 @@ def _code(place: Place) -> str:
     return own[-1].code[:100] if own else ""
 
 
-def who_waits(waiting: Iterable[int], working: Mapping[int, Place], seconds: float) -> str:
-    """The note about a rank that is only slow."""
-    first = working[min(working)]
-    where = "" if isinstance(first, Gone) else sources.call_in(first).where
+def who_waits(waiting: Mapping[int, Snapshot], working: Mapping[int, Place], seconds: float) -> str:
+    """The note about a long wait that is not known to be a deadlock."""
     duration = f"{seconds // 60:.0f} min" if seconds >= 120 else f"{seconds // 10 * 10:.0f} s"
-    at = f", which is at {where}" if where and len(working) == 1 else ""
-    return f"{name_ranks(waiting)} waiting for {name_ranks(working)}{at} ({duration} so far)"
+    if working:
+        first = working[min(working)]
+        where = "" if isinstance(first, Gone) else sources.call_in(first).where
+        what = name_ranks(working) + (
+            f", which is at {where}" if where and len(working) == 1 else ""
+        )
+    elif connecting := [rank for rank, each in waiting.items() if each.connecting]:
+        what = f"the GPUs of {name_ranks(connecting)} to connect"
+    elif helped := [rank for rank, each in waiting.items() if each.has_helpers]:
+        what = f"another thread of {name_ranks(helped)}, or else deadlocked"
+    else:
+        places = (
+            f"rank {r} at {sources.call_in(s.stack).where}" for r, s in waiting.items() if s.stack
+        )
+        what = ", ".join(["a collective to finish", *places])
+    return f"{name_ranks(waiting)} waiting for {what} ({duration} so far)"

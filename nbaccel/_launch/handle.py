@@ -8,10 +8,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
+from nbaccel._launch.pairing import Queue
 from nbaccel._launch.processes import Process, Seat
 from nbaccel._launch.protocol import (
     Ask,
     Done,
+    Drained,
     Drawn,
     Failed,
     Probe,
@@ -44,6 +46,8 @@ class Handle:
         self.ready = self.busy = self.stopped = False
         self.outcome: Done | Failed | None = None
         self.finished_at = 0.0
+        self.device = Drained()
+        """As it was when the last task had ended."""
         self.death: Died | None = None
         self.question: Ask | None = None
         self.snapshots: deque[Snapshot] = deque(maxlen=8)
@@ -61,6 +65,15 @@ class Handle:
     @property
     def alive(self) -> bool:
         return self.death is None and not self.stopped
+
+    @property
+    def queue(self) -> Queue:
+        """What its device has been given, as far as the other ranks can count on it."""
+        if not self.busy:
+            return Queue(self.device.calls if self.alive else {})
+        if not self.snapshots:
+            return Queue(pending=None)
+        return Queue(self.snapshots[-1].calls, self.snapshots[-1].on_device)
 
     def descriptors(self) -> list[int]:
         """What to wait on for news."""
@@ -128,9 +141,13 @@ class Handle:
             case Ready():
                 self.ready = True
             case Done() | Failed():
-                self.busy, self.outcome, self.question = False, message, None
+                self.outcome, self.question = message, None
+                self.busy = isinstance(message, Failed) and message.draining
                 self.finished_at = time.monotonic()
                 sources.remember(message.cells if isinstance(message, Failed) else {})
+            case Drained():
+                self.device, self.finished_at = message, time.monotonic()
+                self.busy = self.outcome is None
             case Snapshot():
                 sources.remember({**message.cells, **getattr(message.handling, "cells", {})})
                 if not self._probe_is_stale:

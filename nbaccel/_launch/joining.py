@@ -6,18 +6,21 @@ import os
 import re
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
+from torch.distributed import device_mesh
 from torch.distributed import distributed_c10d as c10d
 
 from nbaccel._launch import descriptors
 from nbaccel._launch.rendezvous import Address
-from nbaccel._runtime import groups, topology
+from nbaccel._runtime import groups, roll_call, topology
 from nbaccel.errors import ConfigError
 
 _torch_init = c10d.init_process_group
@@ -27,21 +30,23 @@ _torch_new_group = c10d.new_group
 @dataclass
 class _Place:
     address: Address
+    device: torch.device
     groups_made: int = 0
 
 
 _place: _Place | None = None
+_subgroups: WeakKeyDictionary[dist.ProcessGroup, Counter[tuple[int, ...]]] = WeakKeyDictionary()
 
 
 def install() -> None:
     """Take torch's place, before any library keeps a reference to its functions."""
-    for module in (dist, c10d):
+    for module in (dist, c10d, device_mesh):
         vars(module).update(init_process_group=_init_process_group, new_group=_new_group)
 
 
-def meet_at(address: Address) -> None:
+def meet_at(address: Address, device: torch.device) -> None:
     global _place
-    _place = _Place(address)
+    _place = _Place(address, device)
     os.environ["MASTER_PORT"] = str(address.port)
 
 
@@ -68,7 +73,8 @@ def _init_process_group(*args: Any, **kwargs: Any) -> None:
         given.pop("init_method", None)
         given["store"] = _fresh_store(_place, given["timeout"])
     with _without_greetings():
-        return _torch_init(**given)
+        _torch_init(**given)
+    return groups.connect(groups.live()[0], _place.device)
 
 
 def _fresh_store(place: _Place, timeout: Any) -> dist.Store:
@@ -97,8 +103,31 @@ def await_everyone(store: dist.Store, seconds: float) -> None:
 
 @functools.wraps(_torch_new_group)
 def _new_group(ranks: Any = None, timeout: Any = None, *args: Any, **kwargs: Any) -> Any:
-    with _without_greetings():
-        return _torch_new_group(ranks, timeout or groups.TIMEOUT, *args, **kwargs)
+    def make() -> Any:
+        with _without_greetings():
+            return _torch_new_group(ranks, timeout or groups.TIMEOUT, *args, **kwargs)
+
+    if members := _members_to_meet(ranks):
+        # torch would wait for them at the store, in C.
+        made = _subgroups.setdefault(groups.live()[0], Counter())
+        made[members] += 1
+        store = groups.store(f"nbaccel/group {made[members]} of {members}")
+        group = roll_call.together(store, len(members), make)
+    else:
+        group = make()
+    if _place is not None and isinstance(group, dist.ProcessGroup):
+        groups.connect(group, _place.device)
+    return group
+
+
+def _members_to_meet(ranks: Any) -> tuple[int, ...]:
+    """The members of a new group, if this rank is one and torch will not refuse them."""
+    if _place is None or not dist.is_initialized() or dist.get_backend() in ("fake", "xla"):
+        return ()
+    everyone = range(dist.get_world_size())
+    members = tuple(everyone if ranks is None else sorted(map(int, ranks)))
+    is_valid = len(set(members) & set(everyone)) == len(members)
+    return members if is_valid and dist.get_rank() in members else ()
 
 
 @contextmanager

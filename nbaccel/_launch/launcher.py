@@ -157,8 +157,11 @@ class Launch:
                 wanted = group.ranks if self.all_results else group.ranks[:1]
                 tasks = {rank: Call(parcel, rank in wanted) for rank in group.ranks}
                 try:
-                    returned = cell.run_with_other_machines(tasks, self.timeout)
+                    values = cell.run_with_other_machines(tasks, self.timeout)
+                    returned = self._wanted_results(cell, values)
                 except (NbaccelError, KeyboardInterrupt) as error:
+                    if damage := _damage(group):
+                        verdicts.extend(error, damage)
                     if busy := [h.rank for h in group.handles if h.busy and h.ready]:
                         verdicts.extend(error, f"Still busy, and being ended: {name_ranks(busy)}.")
                     group.abandon(cell.view.handle)
@@ -171,7 +174,30 @@ class Launch:
         finally:
             if not group.lingers:
                 group.close()
-        return {rank: returned[rank] or Returned(None, ()) for rank in group.ranks}
+        return returned
+
+    def _wanted_results(
+        self, cell: supervisor.Supervisor, values: Mapping[int, Returned | None]
+    ) -> dict[int, Returned]:
+        """The first is the launch's result. After a caught interrupt it may not be rank 0's."""
+        group = cell.group
+        returned = {rank: values[rank] or Returned(None, ()) for rank in group.ranks}
+        first, note = group.ranks[0], _damage(group)
+        if not self.all_results:
+            if group[first].device.damaged and returned[first].parcel:
+                whole = (r for r in returned if returned[r].parcel and not group[r].device.damaged)
+                if (first := next(whole, -1)) < 0:
+                    raise verdicts.interruption("no rank returned a result that can be trusted.")
+                note += f" This is the result of rank {first}."
+            others = {r: replace(each, parcel=None) for r, each in returned.items() if r != first}
+            returned = {first: returned[first], **others}
+        if note:
+            cell.view.note(note)
+        return returned
+
+
+def _damage(group: WorkerGroup) -> str:
+    return verdicts.damage({h.rank: h.device for h in group.handles if h.death is None})
 
 
 def _pack(

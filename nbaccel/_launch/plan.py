@@ -19,6 +19,16 @@ from nbaccel.errors import ConfigError
 
 _MOST_RANKS = 64
 """On one machine, unless it has more cores than this."""
+_DEFAULTS = {
+    # Deadlocks are told from torch's record of collectives, which some releases keep only if asked.
+    "TORCH_FR_BUFFER_SIZE": "2000",
+    # Otherwise torch's watchdog ends a rank, and its variables, after an error on any GPU.
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    # Otherwise it polls the store, and prints C++ traces when that has been closed.
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+}
 
 
 @dataclass(frozen=True)
@@ -74,8 +84,7 @@ class Plan:
             "TORCHELASTIC_USE_AGENT_STORE": "True",
             "TORCHELASTIC_RESTART_COUNT": str(self.restarts),
             "OMP_NUM_THREADS": str(self.threads),
-            # Deadlocks are told from torch's record of collectives, which 2.8 keeps only if asked.
-            "TORCH_FR_BUFFER_SIZE": os.environ.get("TORCH_FR_BUFFER_SIZE", "2000"),
+            **{name: os.environ.get(name, value) for name, value in _DEFAULTS.items()},
         }
         return variables | network.interfaces(meeting.address.host)
 

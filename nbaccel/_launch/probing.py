@@ -1,68 +1,136 @@
 """Looks at a rank from its side thread: where it is, and whether it waits for other ranks."""
 
 import os
-import pickle
-import re
 import resource
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from types import FrameType
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
 
-from nbaccel._launch import regrouping
-from nbaccel._launch.protocol import Operation, Snapshot
-from nbaccel._runtime import groups, sources
+from nbaccel._launch import call_tracking, joining, regrouping
+from nbaccel._launch.protocol import Snapshot
+from nbaccel._runtime import device_queue, flight_recorder, groups, roll_call, sources
+from nbaccel._runtime.flight_recorder import Calls, Operation
 from nbaccel._runtime.sources import Frame
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _C10D = dist.distributed_c10d.__file__
-_WAITS = re.compile(r"\b(wait|wait_all|synchronize)\(")
-_WAITS_IN_C = re.compile(r"(?<!\bos)\.wait\(")
-_READS_DEVICE = re.compile(r"\b(item|cpu|tolist|numpy|float|int|print)\(")
+_WAITS = {
+    (each.__code__.co_filename, each.__name__)
+    for each in (groups.wait, roll_call.await_everyone, joining.await_everyone)
+}
+_MAY_WAIT = tuple(
+    os.path.join(_TORCH, name) for name in ("distributed", "nn/parallel", "autograd", "_ops.py")
+)
+
+_rank_threads: WeakSet[threading.Thread] = WeakSet()
 
 
-def snapshot(thread: threading.Thread, interrupted: bool) -> Snapshot:
-    stack = sources.stack(sys._current_frames().get(thread.ident or 0))[1:]  # less the bootstrap
-    started, finished = collective_counts()
-    on_device = _device_operations()
-    waits = bool(stack) and _waits(stack[-1], started > finished, bool(on_device))
-    usage = resource.getrusage(resource.RUSAGE_SELF)
-    return Snapshot(
-        stack,
-        sources.collect(frame.filename for frame in stack),
-        waits and (bool(on_device) or not _wants_processor(thread)),
-        (started, finished, regrouping.calls_made(), usage.ru_majflt, usage.ru_inblock),
-        time.monotonic(),
-        time.process_time() - _cpu_time_of_others(thread),
-        on_device,
-        interrupted,
-    )
+class Prober:
+    """For the thread that makes it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._thread, self._device = threading.current_thread(), device
+        self._native_id = threading.get_native_id()  # a `Thread` keeps its parent's after a fork
+        self._calls: Calls = {}
+        self._finished: Calls = {}
+        _rank_threads.add(self._thread)
+
+    def snapshot(self, interrupted: bool, draining: bool, thorough: bool) -> Snapshot:
+        frames = sys._current_frames()
+        top = frames.get(self._thread.ident or 0)
+        stack = () if draining else sources.stack(top)[1:]  # less the bootstrap
+        instruction = top.f_lasti if top and stack else 0
+        computes = _wants_processor(self._native_id)
+        started, finished = collective_counts()
+        calls = device_queue.calls()
+        on_device = self._pending(calls, stack, thorough)
+        connecting = self._thread.ident in roll_call.connecting
+        waits = bool(stack) and not connecting and _waits(stack[-1], started > finished)
+        held = bool(on_device) and not connecting and _is_held(stack, on_device or (), computes)
+        usage = resource.getrusage(resource.RUSAGE_SELF)
+        stacks = [stack, *(each.stack for each in on_device or ())]
+        return Snapshot(
+            stack,
+            sources.collect(frame.filename for each in stacks for frame in each),
+            in_collective=waits and not computes,
+            progress=(started, finished, regrouping.calls_made(), instruction),
+            disk_reads=usage.ru_majflt + usage.ru_inblock,
+            time=time.monotonic(),
+            cpu_time=time.process_time() - _cpu_time_of_others(self._thread),
+            calls=calls,
+            on_device=on_device,
+            held_by_device=held,
+            connecting=connecting,
+            has_helpers=any(self._helpers(frames)),
+            backend_error=device_queue.backend_error(),
+            interrupted=interrupted,
+        )
+
+    def _pending(
+        self, calls: Calls, stack: tuple[Frame, ...], thorough: bool
+    ) -> tuple[Operation, ...] | None:
+        # Reading the record takes milliseconds, which a rank that is training should not pay.
+        before, self._calls = self._calls, calls
+        if calls in ({}, self._finished):
+            return ()
+        if calls != before and not thorough:
+            return None
+        in_call = bool(stack) and stack[-1].filename == call_tracking.__file__
+        launching = in_call and call_tracking.is_launch(stack[-1].function)
+        found = device_queue.pending(self._device, launching and calls == before, thorough)
+        if not found and calls == before and not launching:
+            self._finished = calls
+        return found
+
+    def _helpers(self, frames: dict[int, FrameType]) -> Iterator[threading.Thread]:
+        """The user's other threads that may yet make the call which the ranks wait for."""
+        awaits_p2p = self._thread.ident in call_tracking.awaiting_p2p
+        for thread in threading.enumerate():
+            stack = sources.stack(frames.get(thread.ident or 0))
+            if thread in _rank_threads or not stack or _waits(stack[-1], False):
+                continue
+            is_users = not all(sources.is_library(frame.filename) for frame in stack)
+            is_users |= isinstance(thread, threading.Timer) and not thread.daemon
+            # A daemon that has never communicated is most likely a monitor or a logger.
+            if thread.ident in call_tracking.callers or (
+                is_users and (awaits_p2p or not thread.daemon)
+            ):
+                yield thread
 
 
-def _wants_processor(thread: threading.Thread) -> bool:
+def _waits(frame: Frame, is_pending: bool) -> bool:
+    """Whether a thread in `frame` waits on the host. `is_pending` is for gloo's collectives."""
+    if frame.filename == call_tracking.__file__:
+        return is_pending or call_tracking.is_sure_wait(frame.function)
+    # DDP waits inside `backward`, which is told from computing only by a pending collective.
+    may_wait = frame.filename.startswith(_MAY_WAIT) or sources.is_ours(frame.filename)
+    is_wait = frame.filename == _C10D or (frame.filename, frame.function) in _WAITS
+    return is_wait or (is_pending and may_wait)
+
+
+def _is_held(stack: tuple[Frame, ...], pending: tuple[Operation, ...], computes: bool) -> bool:
+    """Whether a rank that stays where it is does so because of its device."""
+    if not stack:
+        return True  # its code has ended
+    # The host spins while it waits for a GPU. One that sleeps in the user's code will wake.
+    inside = stack[-1].filename.startswith(_TORCH) or sources.is_ours(stack[-1].filename)
+    return (computes or inside) and not call_tracking.has_unawaited_call(pending[0].created_ns)
+
+
+def _wants_processor(native_id: int) -> bool:
     """On a crowded machine a thread that computes may get too little time to look busy."""
     try:
-        with open(f"/proc/self/task/{thread.native_id}/stat") as file:
+        with open(f"/proc/self/task/{native_id}/stat") as file:
             return file.read().rpartition(")")[2].split()[0] in "RD"
     except (OSError, IndexError):
         return False
-
-
-def _waits(frame: Frame, pending: bool, on_device: bool) -> bool:
-    if frame.filename in (_C10D, groups.__file__) or frame.function == "await_everyone":
-        return True
-    # Sends and receives are not counted. Python's own `wait` methods would have frames of theirs.
-    if dist.is_initialized() and _WAITS_IN_C.search(frame.code):
-        return True
-    # DDP waits inside `backward`, which is told from computing only by a pending collective.
-    in_library = frame.filename.startswith(_TORCH) or sources.is_ours(frame.filename)
-    if (pending or on_device) and (in_library or _WAITS.search(frame.code)):
-        return True
-    return on_device and bool(_READS_DEVICE.search(frame.code))
 
 
 def _cpu_time_of_others(thread: threading.Thread) -> float:
@@ -79,33 +147,10 @@ def _cpu_time_of_others(thread: threading.Thread) -> float:
     return total
 
 
-def _flight_record(dump: str, entries: bool) -> dict[str, Any]:
-    """torch's private record of collectives; empty where this torch has none."""
-    try:
-        data = getattr(torch._C._distributed_c10d, dump)(entries, False, True)
-    except (AttributeError, TypeError, RuntimeError):
-        return {}
-    record: dict[str, Any] = pickle.loads(data)
-    return record
-
-
 def collective_counts() -> tuple[int, int]:
     """How many collectives gloo has started and finished, over all groups."""
-    groups = _flight_record("_dump_fr_trace", entries=False).get("pg_status", {}).values()
+    status = flight_recorder.dump("fr", entries=False).get("pg_status", {}).values()
     return (
-        sum(max(0, int(group["last_enqueued_collective"])) for group in groups),
-        sum(max(0, int(group["last_completed_collective"])) for group in groups),
-    )
-
-
-def _device_operations() -> tuple[Operation, ...]:
-    if not torch.cuda.is_initialized():
-        return ()
-    members = {group.name: group.ranks for group in regrouping.describe()}
-    return tuple(
-        Operation(name, members[name], entry["collective_seq_id"], entry["profiling_name"])
-        for entry in _flight_record("_dump_nccl_trace", entries=True).get("entries", ())
-        if (name := entry["process_group"][0]) in members
-        and not entry.get("is_p2p")
-        and entry.get("state") != "completed"
+        sum(max(0, int(group["last_enqueued_collective"])) for group in status),
+        sum(max(0, int(group["last_completed_collective"])) for group in status),
     )

@@ -9,6 +9,7 @@ import torch
 from nbaccel._launch.ambient import Ambient, Randomness
 from nbaccel._launch.rendezvous import Address
 from nbaccel._launch.unpacking import Parcel
+from nbaccel._runtime.flight_recorder import Calls, Operation
 from nbaccel._runtime.sources import Frame, Source
 from nbaccel._runtime.topology import Topology
 
@@ -115,6 +116,8 @@ class Failed:
     interrupted: bool = False
     echo: bool = False
     """Whether it only says that another rank went away."""
+    draining: bool = False
+    """Whether the rank stays busy until it sends `Drained`."""
 
 
 @dataclass(frozen=True)
@@ -124,13 +127,15 @@ class Ask:
 
 
 @dataclass(frozen=True)
-class Operation:
-    """A collective that a device has been given and has not finished."""
+class Drained:
+    """Its device has done all that the task gave it. This precedes `Done`, and follows `Failed`."""
 
-    group: str
-    members: tuple[int, ...]
-    number: int
-    name: str
+    calls: Calls = field(default_factory=dict)
+    damaged: bool = False
+    """Whether an optimizer has stepped on the output of an aborted collective."""
+    faulted: bool = False
+    """Whether the device is of no more use to this process."""
+    checkpoint: str | None = None
 
 
 @dataclass(frozen=True)
@@ -140,12 +145,24 @@ class Snapshot:
     stack: tuple[Frame, ...]
     cells: Mapping[str, Source] = field(default_factory=dict)
     in_collective: bool = False
+    """Whether its host is blocked in a distributed call."""
     progress: tuple[int, ...] = ()
-    """Counters that move when collectives start or end, and when the disk is read."""
+    """Numbers that move when collectives start or end, and when its code goes on."""
+    disk_reads: int = 0
     time: float = 0.0
     cpu_time: float = 0.0
     """Spent by the rank's own thread and the back end's."""
-    on_device: tuple[Operation, ...] = ()
+    calls: Calls = field(default_factory=dict)
+    """Those given to its device."""
+    on_device: tuple[Operation, ...] | None = ()
+    """Those that the device has not finished. `None` if not read, since the rank is making more."""
+    held_by_device: bool = False
+    """Whether its host, if it stays here, is waiting for `on_device`."""
+    connecting: bool = False
+    """Whether it is starting a communicator, to which all members have come."""
+    has_helpers: bool = False
+    """Whether another thread of the user's may yet make a distributed call."""
+    backend_error: str | None = None
     interrupted: bool = False
     """Whether the task has been interrupted, and is in its `finally` or `except` blocks."""
     handling: Failed | None = None

@@ -13,13 +13,14 @@ from typing import Any, TypeVar, cast
 import torch
 
 from nbaccel._display import rankside
-from nbaccel._launch import ambient, failures, hosting, overrides, probing, regrouping, unpacking
+from nbaccel._launch import ambient, failures, hosting, overrides, probing, unpacking
 from nbaccel._launch.channel import Channel
 from nbaccel._launch.interrupts import Interrupts
 from nbaccel._launch.ledger import Ledger
 from nbaccel._launch.protocol import (
     Ask,
     Done,
+    Drained,
     Drawn,
     Failed,
     Interrupt,
@@ -31,7 +32,7 @@ from nbaccel._launch.protocol import (
     Stop,
     Task,
 )
-from nbaccel._runtime import events
+from nbaccel._runtime import device_queue, events, optimizer_steps, recovery, releasing
 from nbaccel._runtime.topology import Topology
 
 T = TypeVar("T")
@@ -63,6 +64,10 @@ class Rank:
         self._channel, self._ambient = channel, like
         self._thread = threading.current_thread()
         self._interrupts = Interrupts()
+        self._prober = probing.Prober(device)
+        self._draining = False
+        if device.type != "cpu":
+            optimizer_steps.track()
         self._tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
         self._replies: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         self._drawn = threading.Event()
@@ -76,22 +81,60 @@ class Rank:
             outcome, task = self._perform(task), None
             with suppress(Exception):  # a bar's last state is not worth the result
                 rankside.flush()
-            self._channel.send(outcome)
+            self._report(outcome)
             del outcome
 
+    @property
+    def interrupted(self) -> bool:
+        """Whether the present task has been."""
+        return self._interrupts.delivered
+
+    def _report(self, outcome: Done | Failed) -> None:
+        if not device_queue.is_asynchronous(self.device):
+            self._channel.send(outcome)
+        elif isinstance(outcome, Done):
+            self._channel.send(self._drained())
+            self._channel.send(outcome)
+        else:
+            # At once, since the device may be waiting for a rank that only the kernel can stop.
+            self._channel.send(replace(outcome, draining=True))
+            with suppress(RuntimeError):
+                self._drain()
+            self._channel.send(self._drained())
+
+    def _drained(self) -> Drained:
+        return Drained(
+            device_queue.calls(),
+            optimizer_steps.is_damaged(),
+            device_queue.has_faulted(),
+            recovery.last_checkpoint(),
+        )
+
+    def _drain(self) -> None:
+        self._draining = True
+        try:
+            device_queue.drain(self.device)
+        finally:
+            self._draining = False
+
     def _perform(self, task: Task) -> Done | Failed:
+        value, exited = None, False
         try:
             try:
                 self._interrupts.open()
-                value = task.run(self)
+                try:
+                    value = task.run(self)
+                except SystemExit as ending:
+                    if ending.code:
+                        raise
+                    exited = True
+                self._drain()
             finally:
                 self._interrupts.close()
         except BaseException as error:
             self._interrupts.close()
-            if isinstance(error, SystemExit) and not error.code:
-                return Done(None, self._interrupts.delivered, exited=True)
             return failures.report(error, self.ledger)
-        return Done(value, self._interrupts.delivered)
+        return Done(value, self.interrupted, exited)
 
     def _listen(self) -> None:
         _thread.rank = self
@@ -111,14 +154,14 @@ class Rank:
             case Probe(thorough):
                 with self._channel.sending, suppress(Exception):
                     rankside.catch_up(self.topology.rank)
-                seen = probing.snapshot(self._thread, self._interrupts.delivered)
+                seen = self._prober.snapshot(self.interrupted, self._draining, thorough)
                 handling = failures.in_flight(self._thread, self.ledger) if thorough else None
                 self._channel.send(replace(seen, handling=handling))
             case Interrupt():
                 self._interrupts.request()
             case Release():
                 self.released = True
-                regrouping.release()
+                releasing.release(self.device)
             case Reply(text):
                 self._replies.put(text)
             case Drawn():

@@ -1,4 +1,4 @@
-"""Frees a rank that is blocked in a collective, and gives it working process groups again."""
+"""Gives a rank working process groups again, after its own were broken to free it."""
 
 import functools
 import gc
@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,10 +13,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from nbaccel._runtime import groups
-
-_UNUSED_TAG = 0x7E57AB1E
-_CPU = torch.device("cpu")
+from nbaccel._runtime import device_queue, groups
+from nbaccel._runtime.releasing import release
 
 
 @dataclass(frozen=True)
@@ -31,19 +28,20 @@ class Group:
     is_default: bool
 
 
-def _live() -> list[Any]:
-    return list(dist.distributed_c10d._world.pg_map) if dist.is_initialized() else []
-
-
 def _calls(group: Any) -> int:
-    try:
-        return int(group._get_sequence_number_for_group())
-    except RuntimeError:
-        return 0
+    count = 0
+    for backend in {id(each): each for each in _backends(group)}.values():
+        with suppress(RuntimeError):
+            count += backend._get_sequence_number_for_group()
+    return count
+
+
+def _backends(group: Any) -> list[Any]:
+    return [group._get_backend(device) for device in group._device_types]
 
 
 def calls_made() -> int:
-    return sum(map(_calls, _live()))
+    return sum(map(_calls, groups.live()))
 
 
 def describe() -> list[Group]:
@@ -56,30 +54,8 @@ def describe() -> list[Group]:
             _calls(group),
             group is dist.group.WORLD,
         )
-        for group in _live()
+        for group in groups.live()
     ]
-
-
-def release() -> None:
-    """Make every pending and future call on this rank's groups fail. For the side thread."""
-    for backend in list(groups.unregistered):
-        _close_connections(backend)
-    for group in _live():
-        for device in group._device_types:
-            with suppress(RuntimeError):
-                backend = group._get_backend(device)
-                if backend.name() != "gloo":
-                    backend.abort()
-                elif device == _CPU:
-                    _close_connections(backend)
-
-
-def _close_connections(backend: Any) -> None:
-    # gloo ignores signals and `abort()`, but a receive that times out closes its connections.
-    for peer in set(range(backend.size())) - {backend.rank()}:
-        with suppress(RuntimeError):
-            nothing = torch.empty(1, device=_CPU)
-            backend.recv([nothing], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
 def rebuild(plan: Iterable[Group], device: torch.device, namespace: dict[str, Any]) -> None:
@@ -87,9 +63,10 @@ def rebuild(plan: Iterable[Group], device: torch.device, namespace: dict[str, An
 
     DDP modules, their hooks and the user's variables are pointed at the new groups.
     """
-    old = {group.group_name: group for group in _live()}
+    old = {str(group.group_name): group for group in groups.live()}
     control = groups.existing_control()
-    release()
+    release(device)
+    device_queue.drain(device)
     if dist.is_initialized():
         dist.destroy_process_group()
     # Groups are named by this count, which an `init_process_group` that failed has moved on.

@@ -8,13 +8,14 @@ from typing import Any
 
 from nbaccel._display.merge import name_ranks
 from nbaccel._display.view import View
-from nbaccel._launch import diagnosis, verdicts
+from nbaccel._launch import diagnosis, pairing, verdicts
 from nbaccel._launch.diagnosis import Gone, Place
 from nbaccel._launch.group import WorkerGroup
 from nbaccel._launch.handle import Handle
 from nbaccel._launch.keyboard import Keyboard
 from nbaccel._launch.processes import DUMP_STACK
 from nbaccel._launch.protocol import Done, Failed, Interrupt, Release, Reply, Task
+from nbaccel._runtime.flight_recorder import Operation
 from nbaccel.errors import DeadlockError, LaunchTimeoutError, RankError
 
 _TICK = 0.05
@@ -27,6 +28,8 @@ _CAUSE = 1.0
 _CAUSE_ELSEWHERE = 5.0
 _UNWINDING = 1.2
 """How long after a failure or an interrupt the cell ends, whatever the ranks do."""
+_ABORTING = 3.0
+"""How much longer it may take, for a GPU to finish what it can and abort the rest."""
 
 
 @contextmanager
@@ -77,8 +80,13 @@ class Supervisor:
         """`run`, for what every machine of the job runs: it fails on all if it fails on one."""
         meeting = self.group.meeting
         meeting.begin()
+        was_even = not self._uneven_calls()
         try:
             values = self.run(tasks, timeout)
+            # A small broadcast ends on its source without waiting for the others.
+            if was_even and not self.intervened and (counts := self._uneven_calls()):
+                error = DeadlockError(diagnosis.explain_uneven(counts))
+                raise self._end(error, self.locate(self._handles))
         except BaseException as error:
             meeting.finish(f"{type(error).__name__}: {error}")
             raise
@@ -90,12 +98,17 @@ class Supervisor:
             raise RankError(trouble)
         return values
 
+    def _uneven_calls(self) -> dict[int, int]:
+        calls = {handle.rank: handle.device.calls for handle in self.group.handles}
+        return next((counts for _, counts in pairing.uneven(calls)), {})
+
     def finish_earlier_task(self, ranks: Collection[int]) -> None:
         """Wait, until an interrupt, for ranks that outlasted the cell that they were running."""
         self._handles = [self.group[rank] for rank in ranks]
         while self._busy and not self.keyboard.interrupts:
             # The ranks that they would meet in a collective have long left it.
-            if any(len(diagnosis.waited(list(h.snapshots))) > 1 for h in self._busy):
+            is_stuck = any(len(diagnosis.waited(list(h.snapshots))) > 1 for h in self._busy)
+            if is_stuck and self._should_release(is_late=True):
                 self.release()
                 for handle in self._busy:
                     handle.snapshots.clear()
@@ -154,6 +167,11 @@ class Supervisor:
     def _busy(self) -> list[Handle]:
         return [handle for handle in self._handles if handle.busy]
 
+    @property
+    def _running(self) -> list[Handle]:
+        """The busy ranks, less those that have failed and only wait for their devices."""
+        return [handle for handle in self._busy if handle.outcome is None]
+
     def _watch(self, timeout: float | None) -> None:
         started = None
         while True:
@@ -173,8 +191,10 @@ class Supervisor:
                 raise self._end(LaunchTimeoutError(message), places)
             if self._is_deadlock():
                 places = self._with_bystanders(self.locate(self._handles))
-                error = self._unfinished_cause(places) or DeadlockError(diagnosis.explain(places))
-                raise self._end(error, places)
+                message = diagnosis.explain(places, self._stuck_calls())
+                raise self._end(self._unfinished_cause(places) or DeadlockError(message), places)
+            if error := self._backend_error():
+                raise self._end(error, self.locate(self._handles))
             self._answer_question()
             if self._probe(every=_PROBE_EVERY):
                 self._mention_slow_ranks()
@@ -199,7 +219,19 @@ class Supervisor:
         # A rank that has just finished may have freed the others with its last call.
         since = max(handle.finished_at for handle in self.group.handles)
         running = {h.rank: [each for each in h.snapshots if each.time > since] for h in busy}
-        return diagnosis.is_deadlock(running, len(self.group.handles), self._longest_wait())
+        finished = {h.rank: h.queue.calls for h in self.group.handles if not h.busy}
+        return diagnosis.is_deadlock(running, finished, self._longest_wait())
+
+    def _stuck_calls(self) -> dict[int, Operation]:
+        return {h.rank: pending[0] for h in self._busy if (pending := h.queue.pending)}
+
+    def _backend_error(self) -> RankError | None:
+        """torch would end such a rank, and its variables with it. We have told it not to."""
+        for handle in self._busy:
+            seen = [each.backend_error for each in handle.snapshots][-2:]
+            if len(seen) == 2 and all(seen):  # by the second, a rank's death has shown
+                return verdicts.backend_failed(handle.rank, str(seen[-1]))
+        return None
 
     def _with_bystanders(self, places: Mapping[int, Place]) -> dict[int, Place]:
         return {**dict.fromkeys(self.group.ranks, Gone("is not running this cell")), **places}
@@ -210,22 +242,22 @@ class Supervisor:
 
     def _mention_slow_ranks(self) -> None:
         now, before, self._waiting_since = time.monotonic(), self._waiting_since, {}
-        for handle in self._busy:
-            if handle.snapshots and (last := handle.snapshots[-1]).in_collective:
-                progress, since = before.get(handle.rank, (None, now))
-                self._waiting_since[handle.rank] = (
-                    last.progress,
-                    since if progress == last.progress else now,
-                )
+        waiting = {
+            handle.rank: last
+            for handle in self._busy
+            if handle.snapshots
+            if diagnosis.waits(last := handle.snapshots[-1]) or last.connecting
+        }
+        for rank, last in waiting.items():
+            progress, since = before.get(rank, (None, now))
+            self._waiting_since[rank] = (last.progress, since if progress == last.progress else now)
         seconds = self._longest_wait()
-        working = {h.rank: _place(h) for h in self._busy if h.rank not in self._waiting_since}
+        working = {h.rank: _place(h) for h in self._busy if h.rank not in waiting}
         if not working:
             everyone = range(self.group.meeting.world_size)
             working = {rank: () for rank in everyone if rank not in self.group.ranks}
-        slow = working and seconds >= _SLOW_AFTER
-        self.view.status(
-            diagnosis.who_waits(self._waiting_since, working, seconds) if slow else None
-        )
+        is_slow = seconds >= _SLOW_AFTER
+        self.view.status(diagnosis.who_waits(waiting, working, seconds) if is_slow else None)
 
     def _answer_question(self) -> None:
         # A debugger asks again at once, and two that took turns would be unusable.
@@ -260,9 +292,9 @@ class Supervisor:
             return [h for h in self._casualties() if h.death or not _is_echo(h)]
 
         def is_settled() -> bool:
-            return all(len(diagnosis.waited(list(h.snapshots))) > 1 for h in self._busy)
+            return all(len(diagnosis.waited(list(h.snapshots))) > 1 for h in self._running)
 
-        self.wait(_CAUSE, lambda: causes() or not self._busy, probing=True)
+        self.wait(_CAUSE, lambda: causes() or not self._running, probing=True)
         self.wait(since + _COMPANY - time.monotonic(), is_settled, probing=True)
         if not causes() and self.group.meeting.machines > 1:
             self.wait(_CAUSE_ELSEWHERE, self.group.meeting.trouble_elsewhere)
@@ -308,29 +340,31 @@ class Supervisor:
         deadline = max((since or time.monotonic()) + _UNWINDING, time.monotonic() + 0.4)
         allowed = 1 if isinstance(error, KeyboardInterrupt) else self.keyboard.interrupts
         for handle in self._busy:
-            self.cut_short = True
+            self.cut_short |= handle.outcome is None
             handle.snapshots.clear()
             handle.send(Interrupt())
-        released = False
-        while any(h.ready for h in self._busy) and time.monotonic() < deadline:
+        released, grace = False, 0.0
+        while any(h.ready for h in self._busy) and time.monotonic() < deadline + grace:
             if self.keyboard.interrupts > allowed:
                 return verdicts.extend(error, f"Killed {name_ranks(self.kill_busy_ranks())}.")
             for handle in self._busy:
                 if handle.silent_for() > 0.1:
                     handle.process.signal(signal.SIGINT)  # some C code looks for signals
-            if not released and self._should_release(deadline):
+            if any(handle.queue.pending or handle.outcome for handle in self._busy):
+                grace = _ABORTING
+            if not released and self._should_release(time.monotonic() > deadline - 0.3):
                 released = True
                 self.release()
             self._probe(every=0.04)
             self.pump(0.01)
         return error
 
-    def _should_release(self, deadline: float) -> bool:
-        # Ranks that all reach a collective in their `finally` blocks should get through it.
-        blocked = [len(diagnosis.waited(list(h.snapshots))) > 1 for h in self._busy]
-        if time.monotonic() > deadline - 0.3:
-            return any(h.snapshots and h.snapshots[-1].in_collective for h in self._busy)
-        return all(blocked)
+    def _should_release(self, is_late: bool) -> bool:
+        queues = {handle.rank: handle.queue for handle in self.group.handles}
+        if is_late:  # Other machines stop their ranks too.
+            everyone = range(self.group.meeting.world_size)
+            queues = dict.fromkeys(everyone, pairing.Queue()) | queues
+        return diagnosis.should_release([list(h.snapshots) for h in self._busy], queues, is_late)
 
     def release(self) -> None:
         for handle in self.group.handles:
@@ -358,4 +392,8 @@ def _place(handle: Handle) -> Place:
         return Gone("has called sys.exit(0)" if handle.outcome.exited else "has finished")
     if not handle.ready:
         return Gone("is still starting")
-    return handle.snapshots[-1].stack if handle.snapshots else ()
+    if not handle.snapshots:
+        return ()
+    last = handle.snapshots[-1]
+    # A rank whose code has ended is where it made the call that its device is in.
+    return last.stack or (last.on_device[0].stack if last.on_device else ())

@@ -12,7 +12,7 @@ from nbaccel._launch import diagnosis, failures, unpacking
 from nbaccel._launch.diagnosis import Gone, Place
 from nbaccel._launch.handle import Died
 from nbaccel._launch.ledger import Ledger
-from nbaccel._launch.protocol import Failed
+from nbaccel._launch.protocol import Drained, Failed
 from nbaccel._runtime import sources
 from nbaccel._runtime.sources import Frame
 from nbaccel.errors import DeadlockError, NbaccelError, RankDiedError, RankError, TransferError
@@ -127,6 +127,32 @@ def died(rank: int, death: Died, last_output: str, others: Mapping[int, Place]) 
     if last_output.strip():
         lines += ["Its last output:", *(f"  {line}" for line in last_output.splitlines()[-10:])]
     return RankDiedError("\n".join(lines + _meanwhile(others)), rank)
+
+
+def backend_failed(rank: int, report: str) -> RankError:
+    return RankError(
+        f"on rank {rank}, {report}: a connection to another rank broke, or a collective outlasted "
+        "its group's `timeout`. NCCL_DEBUG=WARN shows more.",
+        rank,
+    )
+
+
+def damage(devices: Mapping[int, Drained]) -> str:
+    """What to say of ranks whose optimizers stepped on an aborted collective, if any did."""
+    if not (damaged := [rank for rank, each in devices.items() if each.damaged]):
+        return ""
+    text = (
+        f"The weights of {name_ranks(damaged)} are damaged: its GPU ran ahead, and stepped on a "
+        "collective that was then aborted. So is anything that it has saved since."
+    )
+    if len(damaged) < len(devices):
+        return text
+    return f"{text}\n{no_whole_replica(devices[damaged[0]].checkpoint)}"
+
+
+def no_whole_replica(checkpoint: str | None) -> str:
+    remedy = f"`accelerator.load_state({checkpoint!r})`" if checkpoint else "your last checkpoint"
+    return f"No rank's replica is known to be whole. Go on from {remedy}."
 
 
 def format_stack(stack: tuple[Frame, ...]) -> str:

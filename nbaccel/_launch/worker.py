@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 import torch
 
 from nbaccel._display import rankside
-from nbaccel._launch import ambient, hosting, joining, overrides, prompts
+from nbaccel._launch import ambient, call_tracking, hosting, joining, overrides, prompts
 from nbaccel._launch.channel import Channel
 from nbaccel._launch.descriptors import Descriptor
 from nbaccel._launch.processes import DUMP_STACK
@@ -40,6 +40,7 @@ def main(
 def prepare(with_shell: bool) -> None:
     """Do what is the same for every worker, before any of the user's libraries is imported."""
     joining.install()
+    call_tracking.install()
     hosting.see_every_edit()
     hosting.send_definitions_to_spawned_children()
     sys.modules["__main__"] = _new_main()
@@ -87,7 +88,6 @@ class _Worker:
         hosting.prefer_own_modules(setup.user_modules)
         ambient.apply(replace(setup.ambient, environment=environment))
         torch.set_num_threads(setup.threads)
-        joining.meet_at(setup.address)
         events.install_sink(lambda event: self._rank().emit(event))
         os.register_at_fork(after_in_child=_leave_rank)
         prompts.install(lambda prompt, password: self._rank().ask(prompt, password))
@@ -106,6 +106,7 @@ class _Worker:
             streams: Any = (sys.stdout, sys.stderr)
             for stream, number in zip(streams, self._seats[seat][1:], strict=True):
                 stream.use(number)
+        joining.meet_at(self._setup.address, device)
         ambient.apply_randomness(self._setup.randomness, device)
         rank = Rank(self._channels[seat], place, device, module, self._setup.ambient)
         self._ranks.append(rank)

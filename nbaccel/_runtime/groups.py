@@ -6,18 +6,20 @@ Ask for a group at each use and never keep one: after a fault in a notebook they
 import os
 from collections.abc import Callable
 from datetime import timedelta
+from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 import torch.distributed as dist
 from torch.distributed import PrefixStore, Store
 
-from nbaccel._runtime import topology
+from nbaccel._runtime import roll_call, topology
 
 # NCCL's default of ten minutes would end a long evaluation or a breakpoint.
 TIMEOUT = timedelta(days=7)
 
 _control: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()
+_connected: WeakSet[dist.ProcessGroup] = WeakSet()
 _torch_default_group = dist.distributed_c10d._get_default_group
 
 unregistered: WeakSet[dist.ProcessGroupGloo] = WeakSet()
@@ -36,8 +38,47 @@ def world(
             world_size=me.world_size,
             timeout=timeout or TIMEOUT,
         )
+        connect(_torch_default_group(), device)
     assert dist.group.WORLD is not None
     return dist.group.WORLD
+
+
+def live() -> list[dist.ProcessGroup]:
+    """This rank's groups, oldest first."""
+    return list(dist.distributed_c10d._world.pg_map) if dist.is_initialized() else []
+
+
+def device_backend(group: dist.ProcessGroup) -> Any:
+    """The group's NCCL, or another vendor's equivalent, if it has one."""
+    for device in group._device_types:
+        native = dist.Backend.default_device_backend_map.get(device.type, "gloo")
+        if native not in ("gloo", "fake", "xla"):
+            backend = group._get_backend(device)
+            backend = getattr(backend, "wrapped_pg", backend)  # by torch's debug mode
+            if backend.name() == native:
+                return backend
+    return None
+
+
+def connect(group: dist.ProcessGroup, device: torch.device) -> None:
+    """Start the communicator of a new group. Every member calls this.
+
+    Left to the first call, the start would block the host until all members came, leave no record,
+    and ignore both interrupts and aborts. torch's `device_id=` has the same faults, and also makes
+    `new_group` a collective of the parent group.
+    """
+    if device.type == "cpu" or group in _connected or group.size() == 1:
+        return
+    if device_backend(group) is not None:
+        _connected.add(group)
+        token = [torch.zeros(1, device=device)]
+        roll_call.together(
+            store_of(group, "start"), group.size(), lambda: group.allreduce(token).wait()
+        )
+
+
+def store_of(group: dist.ProcessGroup, name: str) -> Store:
+    return PrefixStore(f"nbaccel/{name}", dist.distributed_c10d._get_process_group_store(group))
 
 
 def make_on_demand(make: Callable[[], dist.ProcessGroup]) -> None:
@@ -91,8 +132,9 @@ def store(name: str) -> Store:
     return PrefixStore(name, dist.distributed_c10d._get_default_store())
 
 
-def replace(fresh: Store) -> None:
+def replace(fresh: Store, device: torch.device) -> None:
     """Give up every group, and meet again on `fresh`. Every rank calls this."""
     backend, rank, size = dist.get_backend_config(), dist.get_rank(), dist.get_world_size()
     dist.destroy_process_group()
     dist.init_process_group(backend, store=fresh, rank=rank, world_size=size, timeout=TIMEOUT)
+    connect(_torch_default_group(), device)

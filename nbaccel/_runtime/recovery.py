@@ -15,6 +15,7 @@ class Stateful(Protocol):
 _companions: WeakKeyDictionary[Optimizer, list[Stateful]] = WeakKeyDictionary()
 _resets: list[tuple[WeakMethod[Callable[[], None]], bool]] = []
 _has_stepped = False
+_checkpoint: str | None = None
 _bound: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
 
@@ -53,6 +54,16 @@ def reset_after_failure(in_a_step: bool = True) -> None:
     for reference, only_in_a_step in list(_resets):
         if (in_a_step or not only_in_a_step) and (method := reference()):
             method()
+
+
+def note_checkpoint(folder: object) -> None:
+    global _checkpoint
+    _checkpoint = str(folder)
+
+
+def last_checkpoint() -> str | None:
+    """The folder that this process last saved its state to, or loaded it from."""
+    return _checkpoint
 
 
 def cannot_regroup(model: Any, strategy: str) -> None:

@@ -29,6 +29,11 @@ _IGNORED = "_ddp_params_and_buffers_to_ignore"
 _newest: WeakValueDictionary[int, "Replica"] = WeakValueDictionary()
 
 
+def replicated_models() -> list[nn.Module]:
+    """The living models that `prepare` has replicated, oldest first."""
+    return [replica.model for replica in list(_newest.values())]
+
+
 class _Entrance(nn.Module):
     """What DDP wraps, so that it can run any of the model's methods."""
 
@@ -86,6 +91,9 @@ class Replica(Route):
     def _distrust_last_pass(self) -> None:
         """Its reducer may be replaced, and a new one knows nothing of that forward pass."""
         self._passes.is_armed = self._passes.was_reduced = False
+
+    def _has_lost_its_group(self) -> bool:
+        return self.ddp is not None and self.ddp.process_group is not dist.group.WORLD
 
     def _require_same_model(self) -> None:
         mine = [(name, tuple(p.shape), p.requires_grad) for name, p in self._named()]
@@ -160,7 +168,7 @@ class Replica(Route):
             self._local = before
 
     def forward(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self.ddp is not None and self.ddp.process_group is not dist.group.WORLD:
+        if self._has_lost_its_group():
             self._retire()
             self._communicator.barrier("forward()")  # Makes the new group, if no one has.
             self._build()
@@ -208,7 +216,7 @@ class Replica(Route):
 
     def before_backward(self, loss: Tensor) -> None:
         passes, ddp = self._passes, self.ddp
-        if ddp is None:
+        if ddp is None or self._has_lost_its_group():
             return
         if not passes.forwards:
             passes.is_armed = False
@@ -226,7 +234,7 @@ class Replica(Route):
         is_seen = passes.was_reduced and passes.arrivals != self._arrivals_at_update.get(optimizer)
         self._arrivals_at_update[optimizer] = passes.arrivals
         passes.is_armed &= passes.forwards > 0
-        if self.ddp is not None:
+        if self.ddp is not None and not self._has_lost_its_group():
             self._require_all_used()
         missed = [p for p in self._frozen + ([] if is_seen else self._tracked) if p.requires_grad]
         if missed:

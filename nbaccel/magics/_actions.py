@@ -64,10 +64,12 @@ def pull(_shell: Any, options: Namespace) -> None:
     elif options.rank is not None:
         session.pull(names, [_one_rank(session, "--rank", options.rank)], as_list=False)
     else:
-        first, rank = session.group.ranks[0], session.health.first_free()
+        session.group.pump(None, 0)
+        first, rank = session.group.ranks[0], session.health.best_source()
+        why = "is damaged" if first in session.health.damaged else "cannot answer"
         session.pull(names, [rank], as_list=False)
         if rank != first:
-            surface.current().note(f"Pulled from rank {rank}, since rank {first} cannot answer.")
+            surface.current().note(f"Pulled from rank {rank}, since rank {first} {why}.")
 
 
 def stacks(_shell: Any, _: Namespace) -> None:

@@ -14,11 +14,10 @@ from typing import Any
 
 from nbaccel._launch import drawing, prompts, regrouping, shell
 from nbaccel._launch.rank import Rank
-from nbaccel._runtime import recovery, sources
+from nbaccel._runtime import optimizer_steps, recovery, sources
 from nbaccel._runtime.events import Note, emit
 from nbaccel.accelerator import Accelerator
 from nbaccel.magics._pairings import Pairings
-from nbaccel.magics._realign import Steps
 
 
 class Notebook:
@@ -48,7 +47,7 @@ class Notebook:
 class Begin:
     def run(self, rank: Rank, /) -> None:
         rank.own(Notebook)
-        rank.own(Steps)
+        optimizer_steps.track()
         regrouping.track_replicated_modules()
         rank.namespace["accelerator"] = Accelerator()
 

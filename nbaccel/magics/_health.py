@@ -11,7 +11,6 @@ from nbaccel.errors import NbaccelError, RankDiedError
 from nbaccel.magics import _repair
 from nbaccel.magics._sharing import Sharing
 
-_DEVICE_FAULTS = ("CUDA error", "HIP error", "AcceleratorError")
 _RESTART = "`%nbaccel restart`"
 
 
@@ -34,25 +33,34 @@ class Health:
     def busy(self) -> list[int]:
         return [handle.rank for handle in self._group.handles if handle.busy]
 
-    def first_free(self) -> int:
-        """The lowest rank that can answer, if any can."""
-        self._group.pump(None, 0)
-        ranks = self._group.ranks
-        return min(ranks, key=lambda rank: (rank in self.dead, rank in self.busy, rank))
+    @property
+    def damaged(self) -> list[int]:
+        """The ranks that have stepped on an aborted collective, until they are repaired."""
+        return [h.rank for h in self._group.handles if h.alive and h.device.damaged]
+
+    def best_source(self) -> int:
+        """The lowest rank that can answer and is whole, as far as there is one."""
+        faulted = [handle.rank for handle in self._group.handles if handle.device.faulted]
+        return min(
+            self._group.ranks,
+            key=lambda r: (r in self.dead, r in self.busy, r in faulted, r in self.damaged, r),
+        )
+
+    def damage(self) -> str:
+        return verdicts.damage({h.rank: h.device for h in self._group.handles if h.alive})
 
     def note_outcomes(self, ranks: Sequence[int]) -> None:
         failed = {r: o for r in ranks if isinstance(o := self._group[r].outcome, Failed)}
         self.failed_ranks = sorted(
             failed, key=lambda r: (failed[r].interrupted or failed[r].echo, failed[r].time)
         )
-        if any(sign in each.headline for each in failed.values() for sign in _DEVICE_FAULTS):
-            self.beyond_repair = (
-                f"A GPU fault lasts as long as its process, so training needs {_RESTART}. "
-                "Values that are on the CPU can still be pulled."
-            )
 
     def after_failure(self, cell: Supervisor) -> str:
         """Take stock, and say what state the ranks are in. Repairs wait for the next cell."""
+        state = self._take_stock(cell)
+        return "\n".join(filter(None, [self.damage(), state]))
+
+    def _take_stock(self, cell: Supervisor) -> str:
         self._needs_repair, self._unheard = True, set(self._group.ranks)
         interrupted, cell.keyboard.interrupts = cell.cut_short, 0
         self._hear(cell)
@@ -67,6 +75,8 @@ class Health:
         self._judge(conditions, interrupted)
         if self.beyond_repair:
             return self.beyond_repair
+        if self.damaged == self._group.ranks:
+            return "The ranks keep their variables."
         if any(c.has_replicas and (c.has_stepped or interrupted) for c in conditions.values()):
             return (
                 "The ranks keep their variables. Their replicas may have drifted a step apart,\n"
@@ -76,7 +86,12 @@ class Health:
 
     def _judge(self, conditions: dict[int, _repair.Condition], interrupted: bool) -> None:
         strategies = sorted({name for each in conditions.values() for name in each.strategies})
-        if strategies and (interrupted or _repair.needs_new_groups(conditions)):
+        if any(handle.device.faulted for handle in self._group.handles):
+            self.beyond_repair = (
+                f"A GPU fault lasts as long as its process, so training needs {_RESTART}. "
+                "Values that are on the CPU can still be pulled."
+            )
+        elif strategies and (interrupted or _repair.needs_new_groups(conditions)):
             self.beyond_repair = (
                 f"The ranks stopped at different points, from which {' and '.join(strategies)} "
                 f"cannot go on: training needs {_RESTART}, and the last checkpoint. Until then, "
@@ -98,9 +113,10 @@ class Health:
         survivors = [rank for rank in self._group.ranks if rank not in self.dead]
         if not survivors:
             return f"No rank is left. {_RESTART} starts new ones."
+        source = min(survivors, key=lambda rank: (rank in self.damaged, rank))
         return (
             f"Training needs {_RESTART}, since {name_ranks(self.dead)} died. Before that, "
-            f"`%nbaccel pull NAME --rank {survivors[0]}` saves what {name_ranks(survivors)} held."
+            f"`%nbaccel pull NAME --rank {source}` saves what {name_ranks(survivors)} held."
         )
 
     def make_ready(self, cell: Supervisor, ranks: Sequence[int], collective: bool) -> None:

@@ -4,13 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from nbaccel._display.merge import name_ranks
-from nbaccel._launch import joining, regrouping
+from nbaccel._launch import joining, regrouping, verdicts
 from nbaccel._launch.rank import Rank
 from nbaccel._launch.regrouping import Group
 from nbaccel._launch.rendezvous import Address, open_meeting
 from nbaccel._launch.supervisor import Supervisor
-from nbaccel._runtime import recovery
-from nbaccel.magics import _realign
+from nbaccel._runtime import device_queue, realign, recovery, roll_call
 from nbaccel.magics._cells import Notebook
 
 
@@ -36,13 +35,13 @@ class TakeAssigned:
 
 @dataclass(frozen=True)
 class Examine:
-    """Makes no collective call, and does not wait for the device."""
+    """Makes no collective call."""
 
     def run(self, rank: Rank, /) -> Condition:
         modules = regrouping.replicated_modules(collect=False)
         return Condition(
             tuple(regrouping.describe()),
-            rank.released,
+            rank.released or roll_call.given_up.is_set(),
             any(map(regrouping.has_unfinished_step, modules)),
             frozenset(recovery.strategies_that_cannot_regroup()),
             bool(modules),
@@ -100,15 +99,30 @@ class Regroup:
     address: Address
 
     def run(self, rank: Rank, /) -> None:
-        joining.meet_at(self.address)
+        joining.meet_at(self.address, rank.device)
         regrouping.rebuild(self.plan, rank.device, rank.namespace)
         rank.released = False
+        roll_call.given_up.clear()
 
 
 @dataclass(frozen=True)
 class Measure:
-    def run(self, rank: Rank, /) -> dict[_realign.Key, _realign.Standing]:
-        return _realign.standings(rank)
+    def run(self, rank: Rank, /) -> dict[realign.Key, realign.Standing]:
+        return realign.standings(_replicated())
+
+
+@dataclass(frozen=True)
+class Realign:
+    chosen: Mapping[realign.Key, realign.Sources | None]
+
+    def run(self, rank: Rank, /) -> None:
+        if self.chosen:
+            realign.copy(_replicated(), self.chosen)
+        device_queue.forget_abort()
+
+
+def _replicated() -> realign.Models:
+    return [(module, module.process_group) for module in regrouping.replicated_modules()]
 
 
 def repair(cell: Supervisor, conditions: Mapping[int, Condition]) -> None:
@@ -118,11 +132,14 @@ def repair(cell: Supervisor, conditions: Mapping[int, Condition]) -> None:
         group.meeting = open_meeting(len(group.ranks))
         task = Regroup(tuple(groups_to_rebuild(conditions)), group.meeting.address)
         cell.run(dict.fromkeys(group.ranks, task))
-    if not any(each.has_replicas for each in conditions.values()):
-        return
-    if leaders := _realign.leaders(cell.run(dict.fromkeys(group.ranks, Measure()))):
-        cell.run(dict.fromkeys(group.ranks, _realign.Realign(leaders)))
+    chosen = {}
+    if any(each.has_replicas for each in conditions.values()):
+        chosen = realign.choose(cell.run(dict.fromkeys(group.ranks, Measure())))
+    cell.run(dict.fromkeys(group.ranks, Realign(chosen)))
+    if leaders := {sources.weights for sources in chosen.values() if sources}:
         cell.view.note(
             "The replicas had drifted apart when the last cell stopped. All ranks now have the "
-            f"weights and the optimizer state of {name_ranks(set(leaders.values()))}."
+            f"weights and the optimizer state of {name_ranks(leaders)}, and no gradients."
         )
+    if None in chosen.values():
+        cell.view.note(verdicts.no_whole_replica(group.handles[0].device.checkpoint))

@@ -146,6 +146,8 @@ class Session:
                 if missing := [name for name in names if name not in known]:
                     hint = values.suggestion(missing[0], known)
                     raise ConfigError(f"rank {rank} has no variable `{missing[0]}`.{hint}")
+            if set(ranks) & set(self.health.damaged):
+                cell.view.note(self.health.damage())
             free = self.group.free_ranks
             parcels = cell.run(
                 {r: _receiving.Give(tuple(names), r in ranks, as_list) for r in free}
