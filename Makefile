@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test lab check integration soak bench
+.PHONY: demo test lab check integration soak bench gpu gpu-sim
 
 demo: $(READY)  ## Run the quickstart notebook in a real kernel, and show its output
 	$(BIN)/python -m tests.support.notebooks notebooks/quickstart.ipynb
@@ -32,6 +32,17 @@ soak: $(READY)
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+gpu:  ## Uses the Python that it finds. WHEELS names a folder of wheels for what that lacks.
+	extra=$$(mktemp -d) && trap 'rm -rf "$$extra"' EXIT && \
+	$(if $(WHEELS),$(PYTHON) -m pip install --quiet --no-index --no-deps --no-compile \
+		--target "$$extra/site-packages" $(WHEELS)/*.whl &&) \
+	PYTHONPATH="$(CURDIR):$$extra/site-packages$${PYTHONPATH:+:$$PYTHONPATH}" \
+		$(PYTHON) -m tests.gpu $(ARGS)
+
+gpu-sim:  ## Needs g++ and 7 GB: see tests/gpu/simulator
+	tests/gpu/simulator/setup
+	tests/gpu/simulator/run -n 4 python -m pytest tests/gpu $(ARGS)
 
 $(READY): pyproject.toml requirements-dev.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

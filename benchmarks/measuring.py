@@ -1,6 +1,7 @@
 """Kernels to measure in, turns to take, and the table that comes of it."""
 
 import operator
+import os
 import statistics
 import tempfile
 import time
@@ -12,7 +13,7 @@ import torch
 
 from tests.support.kernel import Kernel
 
-ON_GPUS = torch.cuda.device_count() >= 2
+ON_GPUS = torch.cuda.device_count() >= (1 if os.environ.get("NBACCEL_SHARE_GPUS") else 2)
 Samples = dict[str, list[float]]
 
 PRELUDE = f"""
@@ -32,6 +33,8 @@ def now():
 @contextmanager
 def kernel(first_cell: str = "", cpu: bool = not ON_GPUS) -> Iterator[Kernel]:
     variables = {"NBACCEL_CPU": "1", "ACCELERATE_USE_CPU": "true"} if cpu else {}
+    if torch.cuda.device_count() == 1:  # Or Accelerate would give DDP `cuda:1` on rank 1.
+        variables["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"
     with tempfile.TemporaryDirectory() as folder:
         started = Kernel(Path(folder), **variables)
         try:

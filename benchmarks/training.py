@@ -59,7 +59,7 @@ def measure():
     build = lambda: nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
     _, found = set_ups(build, data, 64)
     rivals = {name: lambda parts=parts: train(*parts) for name, parts in found.items()}
-    samples = in_turns(rivals, 60)
+    samples = in_turns(rivals, ROUNDS)
     require_same_weights(found)
     return samples
 """
@@ -74,7 +74,7 @@ def measure():
     log = lambda loss: ours.log({"loss": loss})
     bar = lambda: nbaccel.tqdm(loader, leave=False)
     rivals["nbaccel"] = lambda: train(model, optimizer, bar(), *rest, log)
-    samples = in_turns(rivals, 60)
+    samples = in_turns(rivals, ROUNDS)
     require_same_weights(found)
     return {name: [seconds / len(loader) for seconds in each] for name, each in samples.items()}
 """
@@ -103,18 +103,25 @@ def measure():
 """
 
 
-def _measure(code: str) -> Any:
-    with kernel(_COMMON + code) as running:
+def _measure(code: str, rounds: int = 60) -> Any:
+    with kernel(f"{_COMMON}{code}\nROUNDS = {rounds}") as running:
         running.run("found = nbaccel.notebook_launcher(measure, (), 2)", seconds=1200)
         return running.value("found")
 
 
-def epoch() -> None:
-    report("An epoch of a small MLP on a `TensorDataset`", _measure(_EPOCH))
+def epoch(rounds: int = 60) -> None:
+    report("An epoch of a small MLP on a `TensorDataset`", _measure(_EPOCH, rounds))
 
 
-def transformer() -> None:
-    report("A step of a small transformer, nbaccel with a bar and a chart", _measure(_TRANSFORMER))
+def transformer(rounds: int = 60) -> None:
+    title = "A step of a small transformer, nbaccel with a bar and a chart"
+    report(title, _measure(_TRANSFORMER, rounds))
+
+
+def short() -> None:
+    """What `make gpu` has time for."""
+    epoch(9)
+    transformer(9)
 
 
 def checkpoint() -> None:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from nbaccel._engine.memory import release_memory
 from nbaccel._runtime import device_queue, groups, optimizer_steps, realign, recovery
 from nbaccel._runtime.communicator import Communicator
-from nbaccel._runtime.releasing import release
+from nbaccel._runtime.releasing import release, restore_logging
 from nbaccel._strategies import registry, replica
 from nbaccel.errors import ConfigError
 
@@ -119,6 +119,7 @@ class _Together:
         release(self._communicator.device)
         device_queue.drain(self._communicator.device)
         groups.replace(self._store, self._communicator.device)
+        restore_logging()
         self._realign()
         return _TOO_LARGE
 

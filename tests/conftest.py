@@ -19,9 +19,10 @@ def pytest_runtest_setup(item):
     if marker := item.get_closest_marker("gpu"):
         import torch
 
-        needed = marker.args[0] if marker.args else 1
-        if torch.cuda.device_count() < needed:
-            pytest.skip(f"needs {needed} CUDA device(s)")
+        needed, found = marker.args[0] if marker.args else 1, torch.cuda.device_count()
+        can_share = found and os.environ.get("NBACCEL_SHARE_GPUS")
+        if found < needed and (marker.kwargs.get("distinct") or not can_share):
+            pytest.skip(f"needs {needed} GPU(s)")
 
 
 @pytest.fixture(scope="module")

@@ -44,6 +44,11 @@ def reduce_wrapper(function: Any) -> Any:
         return None
     if function.__code__.co_filename == functools.__file__ and "registry" in vars(function):
         return _single_dispatch, (dict(vars(function)["registry"]),)
+    if function.__globals__.get("__name__") == "torch.optim.optimizer" and "hooked" in vars(
+        function
+    ):
+        # By value, it would call a copy of the list of hooks that every optimizer's step runs.
+        return _hooked_step, (vars(function)["__wrapped__"],)
     if function.__globals__.get("__name__") == "torch._dynamo.eval_frame":
         context = inspect.getclosurevars(function).nonlocals.get("self")
         if callable(context) and "__wrapped__" in vars(function):
@@ -61,6 +66,12 @@ def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
 
 def _decorated(decorator: Callable[[Any], Any], function: Any) -> Any:
     return decorator(function)
+
+
+def _hooked_step(step: Any) -> Any:
+    hooked = torch.optim.Optimizer.profile_hook_step(step)
+    vars(hooked)["hooked"] = True
+    return hooked
 
 
 def _single_dispatch(registry: Mapping[type, Any]) -> Any:

@@ -41,6 +41,8 @@ awaiting_p2p: set[int] = set()
 
 _unawaited: dict[int, _Issued] = {}
 """By the `id` of its `Work`, which would keep the call's tensors alive."""
+_stream, _overlap_ns = 0, 0
+"""The stream of the latest call, and when one was last made that need not wait for those before."""
 _batching: WeakSet[dist.ProcessGroup] = WeakSet()
 _peers: WeakKeyDictionary[dist.ProcessGroup, set[int]] = WeakKeyDictionary()
 
@@ -69,10 +71,16 @@ def _wrap(owner: type, name: str, around: Callable[..., Any]) -> None:
 
 
 def _launch(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    global _overlap_ns, _stream
     work = method(*args, **kwargs)
     callers.add(threading.get_ident())
+    in_backward = torch._C._current_graph_task_id() != -1
+    if torch.cuda.is_initialized():
+        before, _stream = _stream, torch.accelerator.current_stream().stream_id
+        if _unawaited or in_backward or before != _stream:
+            _overlap_ns = time.time_ns()
     # A backward pass waits for the calls of DDP's hooks before it ends.
-    if work is not None and torch._C._current_graph_task_id() == -1:
+    if work is not None and not in_backward:
         _unawaited[id(work)] = _Issued(time.time_ns(), method.__name__.startswith(("send", "recv")))
         if len(_unawaited) > _MOST_UNAWAITED:
             _unawaited.pop(next(iter(_unawaited)), None)
@@ -133,6 +141,11 @@ def is_sure_wait(function: str) -> bool:
 
 def is_launch(function: str) -> bool:
     return function == _launch.__name__
+
+
+def runs_in_order(since_ns: int) -> bool:
+    """Whether each call made since then is known to be queued behind those before it."""
+    return torch.cuda.is_initialized() and _overlap_ns < since_ns
 
 
 def has_unawaited_call(since_ns: int) -> bool:

@@ -1,7 +1,7 @@
 """Judges from the ranks' snapshots whether they are deadlocked, and says why, as pure functions."""
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from nbaccel._display.merge import name_ranks
@@ -95,7 +95,7 @@ def is_deadlock(
     if not finished and all(_is_joining(each.stack) for each in latest.values()):
         return seconds > _JOINING  # they agree, so something else may be slow: a name lookup, say
     queues = {rank: Queue(calls) for rank, calls in finished.items()}
-    queues |= {rank: Queue(each.calls, each.on_device) for rank, each in latest.items()}
+    queues |= {rank: Queue(s.calls, s.on_device, s.in_order) for rank, s in latest.items()}
     return not pairing.can_progress(queues)
 
 
@@ -106,7 +106,9 @@ def should_release(
     # A step whose collectives can still complete is worth waiting for: aborted, it is garbage.
     if any(queue.pending for queue in queues.values()):
         known = {rank: each for rank, each in queues.items() if each.pending is not None}
-        if pairing.can_progress(known if is_late else queues, in_order=True):
+        # Waiting for ever would cost the ranks their variables, so no call is taken to overtake.
+        judged = {r: replace(q, in_order=True) for r, q in (known if is_late else queues).items()}
+        if pairing.can_progress(judged):
             return False
     if is_late:
         return any(waits(snapshots[-1]) for snapshots in running if snapshots)

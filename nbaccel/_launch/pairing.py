@@ -13,17 +13,18 @@ class Queue:
     calls: Calls = field(default_factory=dict)
     pending: Sequence[Operation] | None = ()
     """`None` if it is not known, as while the rank goes on making calls."""
+    in_order: bool = False
+    """Otherwise calls on different groups may be on different streams, and overtake each other."""
 
 
-def can_progress(queues: Mapping[int, Queue], in_order: bool = False) -> bool:
+def can_progress(queues: Mapping[int, Queue]) -> bool:
     """Whether some pending call may finish with no rank making another.
 
-    Calls on different groups may be on different streams, and so overtake each other, unless
-    `in_order` says to assume not. A member that is not in `queues` may have done anything.
+    A member that is not in `queues` may have done anything.
     """
     if any(queue.pending is None for queue in queues.values()):
         return True
-    heads = {rank: _heads(queue.pending or (), in_order) for rank, queue in queues.items()}
+    heads = {rank: _heads(queue.pending or (), queue.in_order) for rank, queue in queues.items()}
 
     def has_arrived(member: int, call: Operation) -> bool:
         if member not in queues:

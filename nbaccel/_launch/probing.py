@@ -67,6 +67,8 @@ class Prober:
             calls=calls,
             on_device=on_device,
             held_by_device=held,
+            in_order=on_device is not None
+            and all(call_tracking.runs_in_order(each.created_ns) for each in on_device[:1]),
             connecting=connecting,
             has_helpers=any(self._helpers(frames)),
             backend_error=device_queue.backend_error(),

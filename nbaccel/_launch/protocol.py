@@ -158,6 +158,8 @@ class Snapshot:
     """Those that the device has not finished. `None` if not read, since the rank is making more."""
     held_by_device: bool = False
     """Whether its host, if it stays here, is waiting for `on_device`."""
+    in_order: bool = False
+    """Whether each of `on_device` waits for those before it, even on another group."""
     connecting: bool = False
     """Whether it is starting a communicator, to which all members have come."""
     has_helpers: bool = False

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from nbaccel._runtime import device_queue, groups
-from nbaccel._runtime.releasing import release
+from nbaccel._runtime.releasing import release, restore_logging
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,7 @@ def rebuild(plan: Iterable[Group], device: torch.device, namespace: dict[str, An
     device_queue.drain(device)
     if dist.is_initialized():
         dist.destroy_process_group()
+    restore_logging()
     # Groups are named by this count, which an `init_process_group` that failed has moved on.
     dist.distributed_c10d._world.group_count = 0
     successors: dict[int, Any] = {}

@@ -142,8 +142,8 @@ def damage(devices: Mapping[int, Drained]) -> str:
     if not (damaged := [rank for rank, each in devices.items() if each.damaged]):
         return ""
     text = (
-        f"The weights of {name_ranks(damaged)} are damaged: its GPU ran ahead, and stepped on a "
-        "collective that was then aborted. So is anything that it has saved since."
+        f"The weights of {name_ranks(damaged)} are damaged, and so is any copy saved since: a GPU "
+        "runs behind its rank's code, and took a step on a collective that had to be aborted."
     )
     if len(damaged) < len(devices):
         return text

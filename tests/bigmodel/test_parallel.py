@@ -62,7 +62,7 @@ def test_preparing_in_a_way_that_cannot_work_is_refused(resident, file, other):
         assert keeps_its_placement(model, world_size=1)
 
 
-@pytest.mark.gpu(2)
+@pytest.mark.gpu(2, distinct=True)
 def test_a_model_on_two_gpus_trains_as_on_the_cpu(resident, file):
     model = load_checkpoint_and_dispatch(empty(), file, "balanced", None, ["Residual"])
     assert len({parameter.device for parameter in model.parameters()}) > 1

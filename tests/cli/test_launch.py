@@ -229,7 +229,7 @@ def test_gpu_ids_choose_among_the_visible_gpus(monkeypatch, variable, visible, e
     assert gpus.mask("cuda", (2, 0)) == {variable: expected}
 
 
-@pytest.mark.gpu(2)
+@pytest.mark.gpu(2, distinct=True)
 def test_gpu_ids_hide_the_other_gpus(shell):
     import torch
 

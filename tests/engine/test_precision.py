@@ -195,7 +195,20 @@ def test_a_step_on_cuda_never_waits_for_the_device(precision):
 
 @pytest.mark.gpu(2)
 def test_two_gpus_agree_with_one_in_fp16():
+    model, scaler, skips = Net().cuda(), torch.amp.GradScaler("cuda"), []
+    optimizer = sgd(model)
+    for x, y in loader_of(96, 12):
+        optimizer.zero_grad()
+        with torch.autocast("cuda", torch.float16):
+            prediction = model(x.cuda())
+        scaler.scale(10 * mse(prediction.float(), y.cuda())).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        before = scaler.get_scale()
+        scaler.step(optimizer)
+        scaler.update()
+        skips.append(scaler.get_scale() < before)
+    assert not all(skips)
     results = on_ranks(2, train, "fp16", 2)
-    assert torch.equal(results[0][0], results[1][0])
-    assert results[0][0].isfinite().all()
-    assert results[0][1:] == results[1][1:]
+    assert_all_close([found for found, _, _ in results], weights(model).cpu(), 5e-3)
+    assert [each[1:] for each in results] == [(skips, scaler.get_scale())] * 2

@@ -154,12 +154,13 @@ def test_each_rank_takes_a_gpu_after_the_kernel_has_used_cuda(kernel):
             return str(accelerator.device), "nccl" in dist.get_backend_config()
     """)
     found = kernel.value("notebook_launcher(where, (), 2, results='all')")
-    assert found == [("cuda:0", True), ("cuda:1", True)]
+    gpus = kernel.value("torch.cuda.device_count()")
+    assert found == [("cuda:0", True), (f"cuda:{1 % gpus}", True)]
 
 
 @pytest.mark.gpu
 def test_a_launch_leaves_cuda_alone_in_the_kernel_and_keeps_its_seed(new_kernel):
-    kernel = new_kernel()
+    kernel = new_kernel(NBACCEL_SHARE_GPUS="")
     kernel.run(preamble.IMPORTS + "torch.manual_seed(5)")
     drawn = kernel.value("notebook_launcher(lambda: torch.rand(3, device='cuda')).tolist()")
     assert not kernel.value("torch.cuda.is_initialized()")

@@ -275,3 +275,17 @@ def test_a_setting_assigned_to_a_local_module_holds(kernel):
     (kernel.cwd / "own_config.py").write_text("LR = SEED = 10\nclass CFG: size = 1")
     look = "notebook_launcher(lambda: (own_config.LR, own_config.SEED, CFG.size))"
     assert kernel.value(look) == (2, 10, 3)
+
+
+def test_a_cells_optimizer_that_the_kernel_has_used_still_runs_torchs_global_hooks(kernel):
+    kernel.run("""
+        class Idle(torch.optim.Optimizer):
+            def step(self): pass
+        def hooks_called():
+            from torch.optim.optimizer import register_optimizer_step_post_hook
+            calls = []
+            with register_optimizer_step_post_hook(lambda *_: calls.append(1)):
+                Idle([torch.zeros(1)], {}).step()
+            return len(calls)
+    """)
+    assert kernel.value("hooks_called(), notebook_launcher(hooks_called)") == (1, 1)
