@@ -78,21 +78,19 @@ def pending(
     if not used or _has_faulted:
         return ()
     source = used[0].backend.name()
-    status = flight_recorder.dump(source, entries=False).get("pg_status", {}).values()
     try:
-        if not (status and hasattr(used[0].backend, "uid")):
-            # With no record, all that is known is whether the device is busy.
-            busy = used if _is_busy(device) else []
-            return tuple(Operation(each.channel, each.calls, "") for each in busy)
-        if any(g["last_enqueued_collective"] != g["last_completed_collective"] for g in status):
-            _is_busy(device)  # After a fault this raises, where the recorder would print pages.
+        is_busy = _is_busy(device)  # After a fault this raises, and the recorder would print pages.
     except RuntimeError:
         return ()  # the rank's own thread meets the fault too, and reports it
+    status = flight_recorder.dump(source, entries=False).get("pg_status")
+    if not (status and hasattr(used[0].backend, "uid")):
+        # With no record, all that is known is whether the device is busy.
+        return tuple(Operation(each.channel, each.calls, "") for each in used if is_busy)
     if not (launching or flight_recorder.dump(source, entries=True).get("entries")):
         return ()
-    entries = flight_recorder.dump(source, True, only_active=False, stacks=stacks)
+    entries = flight_recorder.dump(source, True, only_active=False, stacks=stacks)["entries"]
     channels = {each.backend.uid: each.channel for each in used}
-    return flight_recorder.unfinished(entries.get("entries", ()), channels, calls(), launching)
+    return flight_recorder.unfinished(entries, channels, calls(), launching, is_busy)
 
 
 def _is_busy(device: torch.device) -> bool:

@@ -71,12 +71,16 @@ def dump(source: str, entries: bool, only_active: bool = True, stacks: bool = Fa
 
 
 def unfinished(
-    entries: Sequence[Entry], channels: Mapping[int, Channel], calls: Calls, launching: bool = False
+    entries: Sequence[Entry],
+    channels: Mapping[int, Channel],
+    calls: Calls,
+    launching: bool = False,
+    is_busy: bool = False,
 ) -> tuple[Operation, ...]:
     """What a whole record shows as pending, oldest first. `channels` are by the groups' ids.
 
     `launching` says that the host is still inside the newest call. That has no event yet, which
-    the recorder takes for completion.
+    the recorder takes for completion. `is_busy` says that the device's stream has work left.
     """
     launches: dict[tuple[int, int, int], list[Entry]] = {}
     for entry in entries:
@@ -86,10 +90,13 @@ def unfinished(
     found: list[Operation] = []
     later: Counter[Channel] = Counter()
     for number, parts in reversed(list(enumerate(launches.values()))):
-        # The parts of a coalesced call stay "scheduled" for ever. Only its last entry tells.
-        is_begun = launching and number == len(launches) - 1 and not parts[-1]["retired"]
-        is_pending = parts[-1]["state"] != "completed" or is_begun
         transfers = [part for part in parts if _TRANSFER.search(part["profiling_name"])]
+        # The parts of a coalesced call stay "scheduled" for ever, and only its last entry tells.
+        # A blocking one's last entry is of another stream, and so ends before its parts do.
+        is_unsure = is_busy and len(parts) > 1 and not transfers
+        is_begun = launching and not parts[-1]["retired"]
+        is_newest = number == len(launches) - 1
+        is_pending = parts[-1]["state"] != "completed" or (is_newest and (is_begun or is_unsure))
         for part in reversed(transfers or parts[:1]):
             channel, place = channels[part["pg_id"]], part["collective_seq_id"]
             if transfers:

@@ -22,6 +22,7 @@ DEADLOCKS = {
     "two receives": _PAIR + "dist.recv(x := full(0), 1 - rank())\nx.item()",
     "beside a barrier": _LONE + "accelerator.wait_for_everyone()",
     "after a coalesced call": _COALESCED + _LONE + "    x.item()\naccelerator.wait_for_everyone()",
+    "a lone coalesced call": _COALESCED + "if rank() == 0:\n    " + _COALESCED,
     "in a new group": "group = dist.new_group()\nrank() and dist.all_reduce(full(1), group=group)",
     "ahead of a call that all make": (
         "group = dist.new_group()\nrank() and dist.all_reduce(full(1), group=group)\n"
