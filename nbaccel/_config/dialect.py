@@ -33,6 +33,7 @@ _TYPES: Mapping[str, Mapping[str, Any]] = {
     "MULTI_CPU": {"cpu": True},
     "MULTI_GPU": {},
     "MULTI_XPU": {},
+    "MULTI_NPU": {},
     "MPS": {"num_processes": 1},
     "FSDP": {"strategy": "fsdp"},
     "DEEPSPEED": {"strategy": "deepspeed"},
@@ -44,7 +45,7 @@ _MISSING_TYPES = {
     "tp": "tensor parallelism",
     **{
         f"multi_{kind}": f"{kind.upper()} devices"
-        for kind in ("npu", "mlu", "sdaa", "musa", "hpu", "neuron")
+        for kind in ("mlu", "sdaa", "musa", "hpu", "neuron")
     },
 }
 

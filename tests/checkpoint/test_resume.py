@@ -173,6 +173,7 @@ def test_resuming_is_exact_when_batches_are_fetched_ahead_as_for_a_gpu(tmp_path,
 
 @pytest.mark.gpu
 def test_resuming_is_exact_on_a_gpu(tmp_path):
+    assert on_ranks(1, lambda: Accelerator().device.type) == ["cuda"]
     assert_resumes_exactly(1, ["shuffled", "stream", "half a window"], tmp_path)
 
 

@@ -15,6 +15,7 @@ WRITTEN_BY_ACCELERATE = {
     "NO": ({"num_processes": 1, "gpu_ids": "all"}, Settings(num_processes=1)),
     "MULTI_CPU": ({"num_processes": 3}, Settings(num_processes=3, cpu=True)),
     "MULTI_XPU": ({"num_processes": -1}, Settings()),
+    "MULTI_NPU": ({"num_processes": -1}, Settings()),
     "MULTI_GPU": (
         {
             "num_processes": 4,
@@ -105,7 +106,7 @@ def test_keys_of_early_releases_are_read(write, dump, keys, expected):
         ("compute_environment: AMAZON_SAGEMAKER\nec2_instance_type: ml.p3", "SageMaker"),
         ("distributed_type: MEGATRON_LM", "Megatron-LM"),
         ("megatron_lm_config: {megatron_lm_tp_degree: 2}", "Megatron-LM"),
-        ("distributed_type: MULTI_NPU", "NPU"),
+        ("distributed_type: MULTI_MLU", "MLU"),
         ("parallelism_config: {parallelism_config_tp_size: 2}", "tensor parallelism"),
         ("mixed_precision: fp8\nfp8_config: {backend: TE}", "backend TE"),
         ("num_machines: 2\ndeepspeed_config: {deepspeed_multinode_launcher: pdsh}", "pdsh"),

@@ -1,5 +1,7 @@
 """What only DeepSpeed does, with the real library. It is slow to load, so ranks are shared."""
 
+from importlib.util import find_spec
+
 import pytest
 import torch
 from torch import nn
@@ -256,6 +258,8 @@ def test_one_process_needs_no_launcher(new_kernel):
 @pytest.mark.gpu(2)
 @pytest.mark.parametrize("precision", ["no", "fp16"])
 def test_gpus_match_one_process(stage, precision):
+    if find_spec("deepspeed") is None:
+        pytest.skip("needs deepspeed")
     options = zero(stage, fp16={"enabled": "auto", "initial_scale_power": 8})
     options.update(cpu=False, mixed_precision=precision)
     weights = notebook_launcher(lambda: loops.Training(**options).run().weights(), (), 2)

@@ -219,6 +219,7 @@ def test_models_that_cannot_be_sharded_are_refused():
 @pytest.mark.parametrize("offload", [False, True])
 def test_gpus_match_one_process(monkeypatch, offload):
     monkeypatch.delenv("NBACCEL_CPU")
+    assert launch(lambda: loops.Training().accelerator.device.type) == "cuda"
     weights = launch(
         lambda: loops.Training(fsdp_plugin=Plugin(cpu_offload=offload)).run().weights()
     )
