@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from nbaccel.launchers import debug_launcher as debug_launcher
     from nbaccel.launchers import notebook_launcher as notebook_launcher
     from nbaccel.local_sgd import LocalSGD as LocalSGD
-    from nbaccel.magics._widget import config_widget as config_widget
+    from nbaccel.magics._widget.widget import config_widget as config_widget
     from nbaccel.state import PartialState as PartialState
     from nbaccel.utils import AutocastKwargs as AutocastKwargs
     from nbaccel.utils import DataLoaderConfiguration as DataLoaderConfiguration
@@ -75,7 +75,7 @@ _HOMES = {
     "debug_launcher": "launchers",
     "notebook_launcher": "launchers",
     "LocalSGD": "local_sgd",
-    "config_widget": "magics._widget",
+    "config_widget": "magics._widget.widget",
     "PartialState": "state",
     "AutocastKwargs": "utils",
     "DataLoaderConfiguration": "utils",

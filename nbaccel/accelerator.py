@@ -18,9 +18,9 @@ from nbaccel._data.options import DataLoaderConfiguration
 from nbaccel._engine import arguments, joining, memory, options, profiling, seeding
 from nbaccel._engine.accumulation import Accumulation
 from nbaccel._engine.options import GradientAccumulationPlugin, ProjectConfiguration
+from nbaccel._engine.prepared import Roster
 from nbaccel._engine.preparing import Preparer
 from nbaccel._engine.process import Process
-from nbaccel._engine.roster import Roster
 from nbaccel._engine.run import Run
 from nbaccel._engine.strategy import Context
 from nbaccel._runtime import collectives, handoff
@@ -30,7 +30,7 @@ from nbaccel.errors import ConfigError
 from nbaccel.state import AcceleratorState
 
 if TYPE_CHECKING:
-    from nbaccel._checkpoint.keeper import Keeper
+    from nbaccel._checkpoint.checkpointer import Keeper
     from nbaccel._tracking.hub import Trackers
 
 __all__ = ["Accelerator"]
@@ -156,7 +156,7 @@ class Accelerator(Process):
 
     @functools.cached_property
     def _keeper(self) -> "Keeper":
-        from nbaccel._checkpoint.keeper import Keeper
+        from nbaccel._checkpoint.checkpointer import Keeper
 
         return Keeper(self._run, self._roster)
 

@@ -1,10 +1,10 @@
 """The launchers, at Accelerate's import path. Importing this in a notebook warms them up."""
 
-from nbaccel._launch import forks as _forks
+from nbaccel._host import forks as _forks
 
 # First, so that the fork server imports torch while the kernel does.
 _forks.prewarm()
 
-from nbaccel._launch.launcher import debug_launcher, notebook_launcher  # noqa: E402
+from nbaccel._driver.launcher import debug_launcher, notebook_launcher  # noqa: E402
 
 __all__ = ["debug_launcher", "notebook_launcher"]

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from nbaccel._bigmodel import homes, hooking
+from nbaccel._bigmodel import hooking, offload_storage
 from nbaccel._bigmodel.fetching import Announce, Fetcher, page_in
-from nbaccel._bigmodel.homes import Home
 from nbaccel._bigmodel.layout import CPU, Target
+from nbaccel._bigmodel.offload_storage import Home
 from nbaccel._bigmodel.streaming import StreamedTensor, show_stored_values
 from nbaccel._bigmodel.weights import Weight
 from nbaccel.errors import ConfigError
@@ -94,12 +94,12 @@ class Installer:
         copy = copy or home.on_disk
         if target.offload is None:
             value = _shaped(home.read(), outline, target.device, copy)
-            return value, homes.holding(value)
+            return value, offload_storage.holding(value)
         if target.offload == "cpu":
-            home = homes.holding(_shaped(home.read(), outline, CPU, copy))
+            home = offload_storage.holding(_shaped(home.read(), outline, CPU, copy))
         elif not home.on_disk:
             assert self._folder is not None
-            home = homes.spill(home.read().to(outline.dtype), self._folder)
+            home = offload_storage.spill(home.read().to(outline.dtype), self._folder)
         if home.lasting and _is_shaped(value := home.read(), outline, target.device):
             # The system pages it in and out by itself, so using it costs nothing extra.
             self._fetcher.add(block, partial(page_in, value))

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import nn
 
-from nbaccel._bigmodel import heap, homes, quantizing
+from nbaccel._bigmodel import heap, offload_storage, quantizing
 from nbaccel._bigmodel.budgets import MaxMemory
 from nbaccel._bigmodel.installing import Folder, Installer, is_composite
 from nbaccel._bigmodel.layout import CPU, Device, DeviceMap, Target, lay_out
@@ -178,10 +178,10 @@ def _load(
                 installer.install_tensor(weight, quantizers[weight](weight, checkpoint.tensor(key)))
             elif shard.lazy and targets[weight].offload == "disk":
                 installer.install(
-                    weight, homes.in_checkpoint(shard, key), dtypes[weight], copy=True
+                    weight, offload_storage.in_checkpoint(shard, key), dtypes[weight], copy=True
                 )
             else:
-                source = homes.Home(partial(checkpoint.tensor, key))
+                source = offload_storage.Home(partial(checkpoint.tensor, key))
                 installer.install(weight, source, dtypes[weight], copy=True)
             if checkpoint[key].nbytes >= heap.LARGE:
                 heap.trim()

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nbaccel._bigmodel.homes import Home
+from nbaccel._bigmodel.offload_storage import Home
 from nbaccel._runtime import nested
 from nbaccel.errors import ConfigError
 

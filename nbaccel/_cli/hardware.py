@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from nbaccel._config import resolve
 from nbaccel._config.settings import Settings
-from nbaccel._launch import gpus
-from nbaccel._launch.plan import Plan
+from nbaccel._host import gpus
+from nbaccel._host.plan import Plan
 from nbaccel._runtime import devices
 from nbaccel._strategies.xla import chips
 from nbaccel.errors import ConfigError

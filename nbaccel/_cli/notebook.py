@@ -19,7 +19,7 @@ from nbaccel._cli.crew import Crew
 from nbaccel._cli.failures import Failure
 from nbaccel._config import files, resolve
 from nbaccel._config.settings import Settings
-from nbaccel._launch import network
+from nbaccel._rendezvous import network
 from nbaccel.errors import ConfigError
 
 try:

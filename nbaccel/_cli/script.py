@@ -29,7 +29,7 @@ from nbaccel._cli.crew import Crew
 from nbaccel._cli.failures import Failure
 from nbaccel._cli.hardware import Share
 from nbaccel._config import resolve
-from nbaccel._launch import network
+from nbaccel._rendezvous import network
 from nbaccel._runtime import echoes
 
 _POLL = 0.05

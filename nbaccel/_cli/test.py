@@ -14,7 +14,7 @@ def test(**given: Any) -> None:
     """Launch ranks on this machine, and compare their results with one process's."""
     settings = flags.explain(given).settings
 
-    from nbaccel._launch.selftest import check as run_checks
+    from nbaccel._driver.selftest import check as run_checks
 
     checks = run_checks(settings)
     width = max(len(check.name) for check in checks)

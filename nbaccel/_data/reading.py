@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from nbaccel._data import dealing, order, randomness, rows, tensors
-from nbaccel._data.dealing import Batch, IndivisibleError, Round, Rules
+from nbaccel._data import order, randomness, rows, sharding, tensors
 from nbaccel._data.loops import Step
 from nbaccel._data.options import DataLoaderConfiguration
 from nbaccel._data.randomness import Host
+from nbaccel._data.sharding import Batch, IndivisibleError, Round, Rules
 from nbaccel._runtime import nested, rng
 from nbaccel._runtime.communicator import Communicator
 from nbaccel.errors import ConfigError
@@ -117,7 +117,7 @@ class Reader:
             batches = (Batch(index, None) for index in drawn)
         else:
             batches = (Batch(indices, len(indices)) for indices in drawn)
-        plan = _Plan(self._mine(dealing.deal(batches, self.rules, start.skip), start))
+        plan = _Plan(self._mine(sharding.deal(batches, self.rules, start.skip), start))
         loaded = iter(self._loading(plan, start, whole_batches=tensors.suits(self.loader)))
         plan.draw_first()
         # A subclass of `DataLoader` may give more batches than its sampler has.
@@ -148,7 +148,7 @@ class Reader:
         # Each worker of an iterable dataset may end on a short batch, which `len` does not know.
         length = None if in_workers else length_of(self.loader)
         try:
-            yield from dealing.deal(batches, self.rules, start.skip, length, rows.cut, rows.join)
+            yield from sharding.deal(batches, self.rules, start.skip, length, rows.cut, rows.join)
         except IndivisibleError as error:
             raise ConfigError(f"split_batches=True cannot divide a batch: {error}.") from None
 

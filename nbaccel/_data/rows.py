@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nbaccel._data.dealing import Batch, IndivisibleError
+from nbaccel._data.sharding import Batch, IndivisibleError
 from nbaccel._runtime import nested
 
 

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbaccel._display import outlet, record
-from nbaccel._display.merge import name_ranks
 from nbaccel._runtime import events
+from nbaccel._runtime.topology import name_ranks
 from nbaccel.errors import ConfigError, NbaccelError
 
 

@@ -79,15 +79,3 @@ class Merger(Generic[Item]):
         ranks = [r for r, q in self._queues.items() if q.entries and q.entries[0][1] == key]
         items = [self._queues[rank].pop() for rank in ranks]
         self._deliver(tuple(ranks), key, items[0])
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    """`rank 1`, or `ranks 0, 2-3`."""
-    runs: list[list[int]] = []
-    for rank in (ordered := sorted(ranks)):
-        if runs and runs[-1][-1] == rank - 1:
-            runs[-1].append(rank)
-        else:
-            runs.append([rank])
-    names = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else f"{run[0]}" for run in runs)
-    return f"ranks {names}" if ordered[1:] else f"rank {names}"

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from nbaccel._display.budget import Budget
 from nbaccel._display.flood import CHARACTERS_PER_LINE, MESSAGE_COST, FloodGate, Log
-from nbaccel._display.merge import Ranks, name_ranks
+from nbaccel._display.merge import Ranks
 from nbaccel._display.surface import Surface
 from nbaccel._runtime.events import ClearOutput, Display
+from nbaccel._runtime.topology import name_ranks
 
 _LONGEST_LINE = 20_000
 _REMEMBERED = 10_000

@@ -9,10 +9,11 @@ from nbaccel._display import surface
 from nbaccel._display.budget import Budget
 from nbaccel._display.lines import LineBuffer, without_colour
 from nbaccel._display.live import Live
-from nbaccel._display.merge import Merger, name_ranks
+from nbaccel._display.merge import Merger
 from nbaccel._display.reports import Metrics, Progress
 from nbaccel._display.transcript import Anchor, Item, Labels, Line, Transcript
 from nbaccel._runtime.events import ClearOutput, Display, Event, Note, Output
+from nbaccel._runtime.topology import name_ranks
 
 _HOLD_SECONDS = 0.5
 """How long one rank's output waits to see whether the others say the same."""

@@ -16,7 +16,7 @@ from nbaccel._data.loader import PreparedLoader
 from nbaccel._data.options import DataLoaderConfiguration
 from nbaccel._engine import models
 from nbaccel._engine.optimizer import PreparedOptimizer
-from nbaccel._engine.roster import Roster
+from nbaccel._engine.prepared import Roster
 from nbaccel._engine.run import Run
 from nbaccel._engine.scheduler import PreparedScheduler
 from nbaccel._engine.strategy import Parts

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import PrefixStore, Store
 
-from nbaccel._runtime import roll_call, topology
+from nbaccel._runtime import store_barrier, topology
 
 # NCCL's default of ten minutes would end a long evaluation or a breakpoint.
 TIMEOUT = timedelta(days=7)
@@ -72,7 +72,7 @@ def connect(group: dist.ProcessGroup, device: torch.device) -> None:
     if device_backend(group) is not None:
         _connected.add(group)
         token = [torch.zeros(1, device=device)]
-        roll_call.together(
+        store_barrier.together(
             store_of(group, "start"), group.size(), lambda: group.allreduce(token).wait()
         )
 

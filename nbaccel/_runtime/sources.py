@@ -12,6 +12,11 @@ from types import FrameType
 from typing import Any
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_PLUMBING = (
+    f"{os.sep}IPython{os.sep}",
+    "<frozen importlib",
+    os.path.join("asyncio", "base_events.py"),
+)
 
 _cell_labels: dict[str, str] = {}
 
@@ -69,6 +74,11 @@ def is_ours(filename: str) -> bool:
 def is_library(filename: str) -> bool:
     """Whether the file belongs to Python, an installed package or nbaccel."""
     return filename.startswith(_library_folders())
+
+
+def is_plumbing(filename: str) -> bool:
+    """Whether a traceback should leave the file out."""
+    return is_ours(filename) or any(part in filename for part in _PLUMBING)
 
 
 def label(filename: str) -> str:

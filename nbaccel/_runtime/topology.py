@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from nbaccel._runtime import slurm
@@ -57,3 +58,15 @@ def _from_slurm() -> Topology:
     # srun is the launcher here, so it falls to us to set what `init_process_group` reads.
     os.environ.update(topology.environment(), MASTER_ADDR=step.address, MASTER_PORT=str(step.port))
     return topology
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """`rank 1`, or `ranks 0, 2-3`."""
+    runs: list[list[int]] = []
+    for rank in (ordered := sorted(ranks)):
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
+    names = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else f"{run[0]}" for run in runs)
+    return f"ranks {names}" if ordered[1:] else f"rank {names}"

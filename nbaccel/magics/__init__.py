@@ -7,7 +7,7 @@ __all__ = ["load_ipython_extension", "unload_ipython_extension"]
 
 def load_ipython_extension(shell: Any) -> None:
     """Called by `%load_ext nbaccel`. It starts the fork server, and no rank."""
-    from nbaccel._launch import forks
+    from nbaccel._host import forks
     from nbaccel.magics import _commands
 
     forks.prewarm()

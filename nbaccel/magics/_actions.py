@@ -47,7 +47,7 @@ def status(_shell: Any, _: Namespace) -> None:
 
 
 def config(_shell: Any, _: Namespace) -> None:
-    from nbaccel.magics._widget import config_widget
+    from nbaccel.magics._widget.widget import config_widget
 
     display(config_widget())
 

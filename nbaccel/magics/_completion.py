@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from nbaccel.magics._cells import Complete
 from nbaccel.magics._session import Session
+from nbaccel.magics._tasks.cells import Complete
 
 _DOTTED_NAME = re.compile(r"(?<![\w.])[^\W\d][\w.]*$")
 _TYPES = "_jupyter_types_experimental"

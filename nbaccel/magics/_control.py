@@ -6,10 +6,12 @@ from contextlib import suppress
 from typing import Any
 
 from nbaccel._config.settings import Settings
-from nbaccel._launch import arguments, plan
+from nbaccel._driver import arguments
+from nbaccel._host import plan
 from nbaccel.errors import ConfigError
-from nbaccel.magics import _completion, _names
+from nbaccel.magics import _completion
 from nbaccel.magics._session import Session
+from nbaccel.magics._sharing import names
 
 _RUNS_ITS_BODY = re.compile(r"\A\s*%%(time|capture)\b.*\n")
 
@@ -93,5 +95,5 @@ def _after_cell(result: Any) -> None:
     if result is not None and result.success:
         with suppress(SyntaxError, RecursionError):
             text = _session.transform(_RUNS_ITS_BODY.sub("", result.info.raw_cell))
-            assigned = _names.analyse(ast.parse(text)).surely_writes
+            assigned = names.analyse(ast.parse(text)).surely_writes
     _session.after_cell(assigned)

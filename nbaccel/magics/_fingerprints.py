@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import xxhash
 
-from nbaccel._launch.ledger import is_definition
+from nbaccel._serialization.shared_objects import is_definition
 
 SMALL = 1 << 22
 """Bytes. A change inside a larger value is seen only if torch counts it, or the length changes."""

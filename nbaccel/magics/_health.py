@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from nbaccel._display.merge import name_ranks
-from nbaccel._launch import verdicts
-from nbaccel._launch.group import WorkerGroup
-from nbaccel._launch.protocol import Failed
-from nbaccel._launch.supervisor import Supervisor
+from nbaccel._host.local import WorkerGroup
+from nbaccel._job import blame
+from nbaccel._job.job import Supervisor
+from nbaccel._protocol.messages import Failed
+from nbaccel._runtime.topology import name_ranks
 from nbaccel.errors import NbaccelError, RankDiedError
 from nbaccel.magics import _repair
-from nbaccel.magics._sharing import Sharing
+from nbaccel.magics._sharing.tracking import Sharing
 
 _RESTART = "`%nbaccel restart`"
 
@@ -47,7 +47,7 @@ class Health:
         )
 
     def damage(self) -> str:
-        return verdicts.damage({h.rank: h.device for h in self._group.handles if h.alive})
+        return blame.damage({h.rank: h.device for h in self._group.handles if h.alive})
 
     def note_outcomes(self, ranks: Sequence[int]) -> None:
         failed = {r: o for r in ranks if isinstance(o := self._group[r].outcome, Failed)}
@@ -128,8 +128,8 @@ class Health:
             death = self._group[dead[0]].death
             if dead[0] in known_dead or death is None:
                 raise RankDiedError(self._after_death(), dead[0])
-            error = verdicts.died(dead[0], death, cell.view.last_output(dead[0]), {})
-            raise verdicts.extend(error, self._after_death())
+            error = blame.died(dead[0], death, cell.view.last_output(dead[0]), {})
+            raise blame.extend(error, self._after_death())
         self._hear(cell)
         if not (collective and self._needs_repair) or self.dead or self.busy:
             return
@@ -145,7 +145,7 @@ class Health:
                     f"The ranks could not be joined up again, so training needs {_RESTART}. "
                     "Until then, every variable can still be pulled."
                 )
-                raise verdicts.extend(error, self.beyond_repair) from None
+                raise blame.extend(error, self.beyond_repair) from None
             self._needs_repair = False
 
     def _wait_for(self, cell: Supervisor, ranks: Sequence[int]) -> None:
@@ -162,5 +162,5 @@ class Health:
         cell.finish_earlier_task(waiting())
         if cell.keyboard.interrupts:
             killed = cell.kill_busy_ranks()
-            error = verdicts.interruption(f"killed {name_ranks(killed)}." if killed else "")
-            raise verdicts.extend(error, self._after_death() if killed else "")
+            error = blame.interruption(f"killed {name_ranks(killed)}." if killed else "")
+            raise blame.extend(error, self._after_death() if killed else "")

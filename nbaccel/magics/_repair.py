@@ -3,14 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from nbaccel._display.merge import name_ranks
-from nbaccel._launch import joining, regrouping, verdicts
-from nbaccel._launch.rank import Rank
-from nbaccel._launch.regrouping import Group
-from nbaccel._launch.rendezvous import Address, open_meeting
-from nbaccel._launch.supervisor import Supervisor
-from nbaccel._runtime import device_queue, realign, recovery, roll_call
-from nbaccel.magics._cells import Notebook
+from nbaccel._job import blame
+from nbaccel._job.job import Supervisor
+from nbaccel._rendezvous.store import Address, open_meeting
+from nbaccel._runtime import device_queue, realign, recovery, store_barrier
+from nbaccel._runtime.topology import name_ranks
+from nbaccel._worker import regrouping
+from nbaccel._worker.patches import group_creation
+from nbaccel._worker.rank import Rank
+from nbaccel._worker.regrouping import Group
+from nbaccel.magics._tasks.cells import Notebook
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Examine:
         modules = regrouping.replicated_modules(collect=False)
         return Condition(
             tuple(regrouping.describe()),
-            rank.released or roll_call.given_up.is_set(),
+            rank.released or store_barrier.given_up.is_set(),
             any(map(regrouping.has_unfinished_step, modules)),
             frozenset(recovery.strategies_that_cannot_regroup()),
             bool(modules),
@@ -99,10 +101,10 @@ class Regroup:
     address: Address
 
     def run(self, rank: Rank, /) -> None:
-        joining.meet_at(self.address, rank.device)
+        group_creation.meet_at(self.address, rank.device)
         regrouping.rebuild(self.plan, rank.device, rank.namespace)
         rank.released = False
-        roll_call.given_up.clear()
+        store_barrier.given_up.clear()
 
 
 @dataclass(frozen=True)
@@ -142,4 +144,4 @@ def repair(cell: Supervisor, conditions: Mapping[int, Condition]) -> None:
             f"weights and the optimizer state of {name_ranks(leaders)}, and no gradients."
         )
     if None in chosen.values():
-        cell.view.note(verdicts.no_whole_replica(group.handles[0].device.checkpoint))
+        cell.view.note(blame.no_whole_replica(group.handles[0].device.checkpoint))

@@ -11,20 +11,23 @@ from typing import Any
 import torch
 
 from nbaccel._config import values
-from nbaccel._display.merge import name_ranks
-from nbaccel._launch import ambient, functions, nodes, supervisor, unpacking, verdicts
-from nbaccel._launch.diagnosis import Gone, Place
-from nbaccel._launch.group import WorkerGroup
-from nbaccel._launch.ledger import Ledger
-from nbaccel._launch.plan import Plan
-from nbaccel._launch.protocol import Done
-from nbaccel._launch.supervisor import Supervisor
+from nbaccel._host.local import WorkerGroup
+from nbaccel._host.plan import Plan
+from nbaccel._job import blame, job
+from nbaccel._job.diagnosis import Gone, Place
+from nbaccel._job.job import Supervisor
+from nbaccel._protocol.messages import Done
+from nbaccel._rendezvous import nodes
 from nbaccel._runtime import sources
+from nbaccel._runtime.topology import name_ranks
+from nbaccel._serialization import functions, process_state, unpacking
+from nbaccel._serialization.shared_objects import SharedObjects
 from nbaccel.errors import ConfigError
-from nbaccel.magics import _cells, _modules, _names, _receiving
-from nbaccel.magics._delivery import Courier
 from nbaccel.magics._health import Health
-from nbaccel.magics._sharing import Sharing
+from nbaccel.magics._sharing import modules, names
+from nbaccel.magics._sharing.delivery import Courier
+from nbaccel.magics._sharing.tracking import Sharing
+from nbaccel.magics._tasks import cells, receiving
 
 _cell_numbers = itertools.count(1)
 
@@ -42,8 +45,8 @@ class Code:
         sources.remember({self.filename: self.source})
         tree = ast.parse("".join(lines), self.filename)
         self.flags = shell.compile.flags & __future__.annotations.compiler_flag
-        _cells.compile_cell(tree, self.filename, self.flags)
-        self.usage = _names.analyse(tree)
+        cells.compile_cell(tree, self.filename, self.flags)
+        self.usage = names.analyse(tree)
 
 
 class Session:
@@ -51,16 +54,16 @@ class Session:
         self.plan = plan
         self.transform = shell.input_transformer_manager.transform_cell
         self._sharing = Sharing(shell.user_global_ns, shell.user_ns_hidden)
-        self._ambient = ambient.capture()
-        self.group = WorkerGroup(plan, nodes.meet(plan.settings, plan.ranks), Ledger())
-        self._courier = Courier(self._sharing, self.group.ledger)
+        self._process_state = process_state.capture()
+        self.group = WorkerGroup(plan, nodes.meet(plan.settings, plan.ranks), SharedObjects())
+        self._courier = Courier(self._sharing, self.group.shared)
         self.health = Health(self.group, self._sharing)
-        self._reloads = _modules.Editions(shell.extension_manager.loaded)
+        self._reloads = modules.Editions(shell.extension_manager.loaded)
         self._editions = self._reloads.now()
         self.last_places: dict[int, Place] = {}
         try:
-            with supervisor.attend(self.group) as cell:
-                cell.run(dict.fromkeys(self.group.ranks, _cells.Begin()))
+            with job.attend(self.group) as cell:
+                cell.run(dict.fromkeys(self.group.ranks, cells.Begin()))
         except BaseException:
             self.group.close()
             raise
@@ -69,21 +72,21 @@ class Session:
         self._sharing.after_cell(assigned)
 
     def stop(self) -> None:
-        with supervisor.attend(self.group) as cell:
+        with job.attend(self.group) as cell:
             cell.stop()
 
     @contextmanager
     def _attending(
         self, ranks: Sequence[int], show: Collection[int] | None = None, collective: bool = True
     ) -> Iterator[Supervisor]:
-        with supervisor.attend(self.group, ranks, show) as cell:
+        with job.attend(self.group, ranks, show) as cell:
             self.health.make_ready(cell, ranks, collective)
             try:
                 yield cell
             except BaseException as error:
                 if cell.intervened:
                     self.last_places = cell.places
-                    verdicts.extend(error, self.health.after_failure(cell))
+                    blame.extend(error, self.health.after_failure(cell))
                 raise
             if cell.intervened:
                 self.health.after_failure(cell)
@@ -91,12 +94,12 @@ class Session:
     def _catch_up(self, cell: Supervisor) -> None:
         """Tell the ranks what has changed in the kernel's process."""
         free = self.group.free_ranks
-        if (now := ambient.capture()) != self._ambient:
-            cell.run(dict.fromkeys(free, _receiving.Follow(now)))
-            self._ambient = now
+        if (now := process_state.capture()) != self._process_state:
+            cell.run(dict.fromkeys(free, receiving.Follow(now)))
+            self._process_state = now
         if (editions := self._reloads.now()) != self._editions:
             self._editions = editions
-            cell.run(dict.fromkeys(free, _cells.Reload(editions)))
+            cell.run(dict.fromkeys(free, cells.Reload(editions)))
 
     def run(self, code: Code, ranks: Sequence[int], show: Collection[int] | None) -> None:
         usage, sharing = code.usage, self._sharing
@@ -107,7 +110,7 @@ class Session:
             used = map(sharing.namespace.get, usage.reads | usage.guessed)
             submodules = functions.submodules(used, usage.attributes)
             tasks = {
-                rank: _cells.Cell(
+                rank: cells.Cell(
                     code.filename,
                     code.source,
                     code.flags,
@@ -138,25 +141,25 @@ class Session:
             for name in names:
                 self._sharing.force(name, ranks)
             self._courier.deliver(cell, ranks, names)
-            cell.run({rank: _cells.Review(self._sharing.outdated(rank)) for rank in ranks})
+            cell.run({rank: cells.Review(self._sharing.outdated(rank)) for rank in ranks})
 
     def pull(self, names: Sequence[str], ranks: Sequence[int], as_list: bool) -> None:
         with self._attending(ranks, collective=False) as cell:
-            for rank, known in cell.run(dict.fromkeys(ranks, _receiving.ListNames())).items():
+            for rank, known in cell.run(dict.fromkeys(ranks, receiving.ListNames())).items():
                 if missing := [name for name in names if name not in known]:
                     hint = values.suggestion(missing[0], known)
                     raise ConfigError(f"rank {rank} has no variable `{missing[0]}`.{hint}")
             if set(ranks) & set(self.health.damaged):
                 cell.view.note(self.health.damage())
             free = self.group.free_ranks
-            parcels = cell.run(
-                {r: _receiving.Give(tuple(names), r in ranks, as_list) for r in free}
+            payloads = cell.run(
+                {r: receiving.Give(tuple(names), r in ranks, as_list) for r in free}
             )
             by_rank = []
             for rank in ranks:
                 label = ", ".join(names)
                 with cell.keyboard.interruptible():
-                    brought, left = unpacking.in_kernel(parcels[rank], self.group.ledger, label)
+                    brought, left = unpacking.in_kernel(payloads[rank], self.group.shared, label)
                 by_rank.append(brought)
                 if left:
                     cell.view.note(unpacking.describe(left, f"rank {rank}'s variables"))
@@ -167,7 +170,7 @@ class Session:
             models = {n: v for n, v in pulled.items() if isinstance(v, torch.nn.Module)}
             if models:
                 tokens = {name: self._courier.enter_parameters(m) for name, m in models.items()}
-                cell.run(dict.fromkeys(free, _receiving.Match(tokens)))
+                cell.run(dict.fromkeys(free, receiving.Match(tokens)))
 
     def debug(self, rank: int | None) -> None:
         failed = self.health.failed_ranks
@@ -180,20 +183,20 @@ class Session:
             raise ConfigError(
                 f"rank {rank} raised nothing in the last cell; {name_ranks(failed)} did."
             )
-        with supervisor.attend(self.group, [rank]) as cell:
+        with job.attend(self.group, [rank]) as cell:
             self.health.make_ready(cell, [rank], collective=False)
-            cell.run({rank: _cells.PostMortem()})
+            cell.run({rank: cells.PostMortem()})
 
     def stacks(self) -> str:
-        with supervisor.attend(self.group) as cell:
+        with job.attend(self.group) as cell:
             cell.pump(0)
             now = cell.locate([handle for handle in self.group.handles if handle.busy])
         idle = {h.rank: Gone("is idle" if h.alive else "has died") for h in self.group.handles}
         dead = {h.rank: h.death.stack for h in self.group.handles if h.death and h.death.stack}
         last = {r: p for r, p in {**self.last_places, **dead}.items() if r not in now}
-        parts = [verdicts.stacks({**idle, **now})]
+        parts = [blame.stacks({**idle, **now})]
         if last:
-            parts += ["When the last cell stopped:", verdicts.stacks(last)]
+            parts += ["When the last cell stopped:", blame.stacks(last)]
         return "\n".join(parts)
 
     def ask_quietly(self, task: Any, ranks: Collection[int], seconds: float) -> dict[int, Any]:

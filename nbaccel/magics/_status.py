@@ -7,8 +7,8 @@ from html import escape
 import psutil
 import torch
 
-from nbaccel._launch.handle import Handle
-from nbaccel._launch.rank import Rank
+from nbaccel._job.rank_state import Handle
+from nbaccel._worker.rank import Rank
 from nbaccel.magics._session import Session
 
 _COLUMNS = ("rank", "pid", "device", "memory", "device memory", "state")

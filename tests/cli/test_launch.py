@@ -223,7 +223,7 @@ def test_a_port_in_use_is_named(shell):
     ],
 )
 def test_gpu_ids_choose_among_the_visible_gpus(monkeypatch, variable, visible, expected):
-    from nbaccel._launch import gpus
+    from nbaccel._host import gpus
 
     monkeypatch.setattr(os, "environ", {variable: visible})
     assert gpus.mask("cuda", (2, 0)) == {variable: expected}

@@ -6,7 +6,7 @@ import pytest
 
 from nbaccel._config import files
 from nbaccel._config.settings import Settings
-from nbaccel._launch import selftest
+from nbaccel._driver import selftest
 from tests.cli.test_commands import invoke
 
 

@@ -16,7 +16,7 @@ from torch import nn
 
 import nbaccel.utils
 from nbaccel import Accelerator, ConfigError, DistributedType, PartialState, RankError, set_seed
-from nbaccel._launch.network import serve
+from nbaccel._rendezvous.network import serve
 from nbaccel.logging import get_logger
 from nbaccel.utils import (
     AutocastKwargs,
@@ -265,7 +265,7 @@ from nbaccel import Accelerator
 import nbaccel.utils
 
 Accelerator()
-heavy = "IPython", "torch._dynamo", "safetensors", "nbaccel._checkpoint", "nbaccel._launch"
+heavy = "IPython", "torch._dynamo", "safetensors", "nbaccel._checkpoint", "nbaccel._driver"
 heavy += "yaml", "psutil"
 assert not [name for name in heavy if name in sys.modules]
 

@@ -5,7 +5,7 @@ import json
 import os
 from pathlib import Path
 
-from nbaccel._launch.protocol import Snapshot
+from nbaccel._protocol.messages import Snapshot
 from nbaccel._runtime.flight_recorder import Channel, Operation
 from nbaccel._runtime.sources import Frame
 

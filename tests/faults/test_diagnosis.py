@@ -7,15 +7,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nbaccel import accelerator
-from nbaccel._launch.diagnosis import (
+from nbaccel._job.diagnosis import (
     explain,
     explain_uneven,
     is_deadlock,
     should_release,
     who_waits,
 )
-from nbaccel._launch.pairing import Queue, can_progress, uneven
-from nbaccel._launch.protocol import Snapshot
+from nbaccel._job.pairing import Queue, can_progress, uneven
+from nbaccel._protocol.messages import Snapshot
 from nbaccel._runtime.flight_recorder import Channel, Operation, unfinished
 from nbaccel._runtime.sources import Frame
 from tests.faults import recorded

@@ -14,7 +14,7 @@ from tests.gpu.scenarios import DEADLOCKS, MISMATCHES, SLOW, START
 from tests.support.kernel import Kernel
 
 LISTEN = """
-from nbaccel._launch import diagnosis
+from nbaccel._job import diagnosis
 from tests.faults.recorded import encode
 judge, asked = diagnosis.is_deadlock, []
 

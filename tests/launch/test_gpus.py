@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from nbaccel._config.settings import Settings
-from nbaccel._launch import gpus, plan
-from nbaccel._launch.gpus import NvidiaGpu
-from nbaccel._launch.rendezvous import Address, Meeting
+from nbaccel._host import gpus, plan
+from nbaccel._host.gpus import NvidiaGpu
+from nbaccel._rendezvous.store import Address, Meeting
 from nbaccel._runtime import groups
 from nbaccel._runtime.devices import Devices
 from nbaccel.errors import ConfigError

@@ -5,7 +5,8 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from nbaccel._launch import descriptors, memory
+from nbaccel._ipc import descriptors
+from nbaccel._serialization import memory
 
 DTYPES = (torch.uint8, torch.int16, torch.int32, torch.int64)
 # First byte, type, elements, step, and whether it is an array.

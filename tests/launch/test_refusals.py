@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from nbaccel import ConfigError, RankError, TransferError, notebook_launcher
-from nbaccel._launch import packing, processes
+from nbaccel._host import processes
 from nbaccel._runtime import devices
+from nbaccel._serialization import packing
 
 
 def nothing():

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nbaccel.magics._names import analyse
+from nbaccel.magics._sharing.names import analyse
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from nbaccel.magics._machine import Gpu, Machine, platform
+from nbaccel.magics._widget.machine import Gpu, Machine, platform
 from tests.support import preamble
 from tests.support.kernel import Kernel
 
@@ -90,8 +90,8 @@ def test_the_code_that_it_shows_gives_the_same_settings(new_kernel):
 
 def test_two_t4s_offer_fp16_and_say_why_not_bf16(kernel):
     kernel.run("""
-        from nbaccel.magics._machine import Gpu, Machine
-        from nbaccel.magics._widget import ConfigWidget
+        from nbaccel.magics._widget.machine import Gpu, Machine
+        from nbaccel.magics._widget.widget import ConfigWidget
         widget = ConfigWidget(Machine("Kaggle", 4, (Gpu("<T4>", 15 << 30, has_bf16=False),) * 2))
     """)
     disabled = kernel.value(

@@ -57,14 +57,14 @@ def _trace(
     autocast: bool,
     lora_rank: int | None,
 ) -> Trace:
-    fake, ledger = _fake_mode(), _Ledger()
+    fake, shared = _fake_mode(), _Ledger()
     stand_in = _stand_in(model, fake, dtype).train(train)
     with _explained(model), fake, torch.inference_mode(False), torch.set_grad_enabled(train):
         trained = _trained(stand_in, lora_rank) if train else []
-        ledger.ignore([*stand_in.parameters(), *stand_in.buffers(), *trained])
+        shared.ignore([*stand_in.parameters(), *stand_in.buffers(), *trained])
         for parameter in trained:
-            parameter.register_post_accumulate_grad_hook(ledger.count_gradient)
-        with ledger:
+            parameter.register_post_accumulate_grad_hook(shared.count_gradient)
+        with shared:
             inputs = nested.apply(partial(_blank, dtype=dtype), batch)
             with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
                 output = _call(stand_in, inputs)
@@ -72,7 +72,7 @@ def _trace(
                 loss = _loss(output)
                 del output
                 loss.backward()
-    return Trace(tuple(ledger.moments))
+    return Trace(tuple(shared.moments))
 
 
 class _Ledger(TorchDispatchMode):

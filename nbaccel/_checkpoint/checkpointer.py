@@ -1,0 +1,252 @@
+"""The saving and loading that `Accelerator` delegates."""
+
+import os
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from nbaccel._checkpoint import export, fitting, foreign, numbered, reader, store, writer
+from nbaccel._checkpoint.ranks import Ranks
+from nbaccel._checkpoint.restore import Restore, Step
+from nbaccel._engine.prepared import Roster, kind_of
+from nbaccel._engine.run import Run
+from nbaccel._runtime import handoff, recovery, rng
+from nbaccel._strategies import shards, state
+from nbaccel.errors import CheckpointError, ConfigError
+
+Folder = str | os.PathLike[str]
+
+
+class Keeper:
+    """Knows what belongs in a checkpoint of one run."""
+
+    def __init__(self, run: Run, roster: Roster) -> None:
+        self._run, self._roster = run, roster
+        # `RemovableHandle` refers to these weakly, which a plain dict does not allow.
+        self._save_hooks: OrderedDict[int, Callable[..., None]] = OrderedDict()
+        self._load_hooks: OrderedDict[int, Callable[..., None]] = OrderedDict()
+
+    def register_for_checkpointing(self, *objects: Any) -> None:
+        for position, obj in enumerate(objects):
+            if not all(hasattr(obj, name) for name in ("state_dict", "load_state_dict")):
+                raise ConfigError(
+                    f"Argument {position}, a {type(obj).__name__}, cannot be checkpointed: "
+                    "it needs both a state_dict() and a load_state_dict() method."
+                )
+        self._roster.expect(kind_of("objects", obj) for obj in objects)
+        for obj in objects:
+            self._roster.add("objects", obj, obj)
+
+    def register_save_state_pre_hook(self, hook: Callable[..., None]) -> RemovableHandle:
+        return _register(self._save_hooks, hook)
+
+    def register_load_state_pre_hook(self, hook: Callable[..., None]) -> RemovableHandle:
+        return _register(self._load_hooks, hook)
+
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
+        return self._run.strategy.full_state_dict(model)
+
+    def save(self, obj: Any, f: Folder | BinaryIO, safe_serialization: bool = False) -> None:
+        if self._ranks("save()").writes:
+            export.save(obj, f, safe=safe_serialization)
+
+    def save_model(
+        self,
+        model: nn.Module,
+        save_directory: Folder,
+        max_shard_size: int | str = "10GB",
+        safe_serialization: bool = True,
+    ) -> None:
+        folder, ranks = Path(save_directory).expanduser(), self._ranks("save_model()")
+        weights = state.of_model(model).get()
+        sharded = any(map(shards.is_sharded, weights.values()))
+        if not sharded:
+            weights = self.get_state_dict(model)
+        if empty := next((k for k, v in weights.items() if getattr(v, "is_meta", False)), None):
+            raise CheckpointError(f"{empty} is on the meta device, so it has no values to save.")
+        files = export.plan(weights, max_shard_size, safe=safe_serialization)
+        whole = partial(shards.whole, communicator=self._run.communicator)
+        joined = (whole(value) for content in files for value in content.values())
+
+        def write() -> None:
+            try:
+                if ranks.writes:
+                    export.write_weights(folder, files, joined, safe=safe_serialization)
+                    _add_config(handoff.plain(model), folder)
+            finally:
+                for _ in joined:
+                    pass  # Each tensor is gathered by all ranks, whether they write it or not.
+
+        if sharded:
+            ranks.barrier()
+            ranks.together(write)
+        else:
+            write()
+
+    def save_state(
+        self, output_dir: Folder | None = None, safe_serialization: bool = True, **options: Any
+    ) -> Path:
+        _refuse_others("save_state", options)
+        if not safe_serialization:
+            raise ConfigError(
+                "save_state(safe_serialization=False) is not supported: the one format holds tied "
+                "weights and any other state. Leave the argument out."
+            )
+        ranks, project = self._ranks("save_state()"), self._run.project
+        self._roster.settle()
+        if len(set(ranks.together(lambda: len(self._run.loaders)))) == 1:
+            for loader in self._run.loaders:
+                loader.realign()
+        if not project.automatic_checkpoint_naming:
+            folder = _given(output_dir, "save_state")
+            writer.write(folder, ranks, self._collect)
+        else:
+            root, limit = self._numbered_root(), project.total_limit
+            done = ranks.together(lambda: numbered.finished(root))[0]
+            # A new launch starts counting at 0, and its saves must still be the latest.
+            project.iteration = max([project.iteration, *(number + 1 for number in done)])
+            folder = numbered.folder_for(root, project.iteration)
+            if output_dir is not None and ranks.writes:
+                warnings.warn(
+                    f"save_state() writes to {folder} and not to {output_dir}, because the "
+                    "ProjectConfiguration has automatic_checkpoint_naming=True.",
+                    stacklevel=3,
+                )
+            replaces = limit is not None and len(done) >= limit
+            is_scribe = writer.write(folder, ranks, self._collect, replaces=replaces)
+            ranks.together(lambda: numbered.prune(root, limit) if is_scribe else None)
+        project.iteration += 1
+        recovery.note_checkpoint(folder)
+        return folder
+
+    def _collect(self, hook_folder: Path) -> writer.Sections:
+        run = self._run
+        models, weights = list(run.models), [state.of_model(model).get() for model in run.models]
+        for hook in list(self._save_hooks.values()):
+            hook_folder.mkdir(parents=True, exist_ok=True)
+            hook(models, weights, str(hook_folder))
+        optimizers = [state.of_optimizer(prepared.optimizer) for prepared in run.optimizers]
+        common = {
+            **_numbered("model", weights),
+            **_numbered("optimizer", [optimizer.get() for optimizer in optimizers]),
+            **_numbered(
+                "optimizer_info", [fitting.describe(optimizer) for optimizer in optimizers]
+            ),
+            **_numbered("scheduler", [scheduler.state_dict() for scheduler in run.schedulers]),
+            "scaler": run.scaler.state_dict() if run.scaler is not None else None,
+        }
+        own = {
+            **_numbered("object", [obj.state_dict() for obj in run.objects]),
+            **_numbered("loader", [loader.state_dict() for loader in run.loaders]),
+            "accumulation": run.accumulation.state_dict(),
+            "random": rng.capture(run.device),
+        }
+        return writer.Sections(common, own)
+
+    def load_state(
+        self,
+        input_dir: Folder | None = None,
+        load_kwargs: dict[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        load_kwargs = dict(load_kwargs or {})
+        trusted = load_kwargs.pop("weights_only", True) is False
+        _refuse_others("load_state", load_kwargs)
+        # Either way the state ends up on its parameter's device.
+        if (location := options.pop("map_location", None)) not in (None, "cpu", "on_device"):
+            raise ConfigError(f"map_location={location!r} is neither 'cpu' nor 'on_device'.")
+        _refuse_others("load_state", options, "strict", "assign")
+        ranks = self._ranks("load_state()")
+        self._roster.settle()
+        folder = Path(ranks.together(lambda: self._find(input_dir))[ranks.me.rank])
+        native = store.has_checkpoint(folder)
+        tokens = ranks.together(lambda: reader.finish_save(folder, ranks) if native else None)
+        if len(set(tokens)) > 1:
+            raise CheckpointError(f"The ranks see different checkpoints; this one sees {folder}.")
+        ranks.together(lambda: reader.verify(folder, ranks) if native else None)
+        steps: list[Step] = []
+
+        def plan() -> None:
+            kind = reader.NativeCheckpoint if native else foreign.AccelerateCheckpoint
+            saved = kind(folder, self._run.device, trusted=trusted)
+            restore = Restore(self._run, saved, str(folder))
+            rest = [*restore.optimizers(), *restore.objects(), *restore.position()]
+            # Last, since a hook changes the models that it takes care of.
+            models = list(self._run.models)
+            for hook in list(self._load_hooks.values()):
+                hook(models, str(folder))
+            steps.extend([*restore.models(models, options), *rest])
+
+        def apply() -> None:
+            for step in steps:
+                step()
+
+        ranks.together(plan)
+        ranks.together(apply)
+        recovery.note_checkpoint(folder)
+
+    def _find(self, input_dir: Folder | None) -> Path:
+        if input_dir is None and self._run.project.automatic_checkpoint_naming:
+            root = self._numbered_root()
+            if not (done := numbered.finished(root)):
+                raise CheckpointError(f"There is no finished checkpoint in {root}.")
+            return numbered.folder_for(root, done[-1])
+        folder = _given(input_dir, "load_state")
+        if store.has_checkpoint(folder) or foreign.recognises(folder):
+            return folder
+        if not folder.is_dir():
+            raise ConfigError(f"There is no checkpoint to load: {folder} is not a folder.")
+        reason = (
+            "its save did not finish" if store.unfinished(folder) else "is it the right folder?"
+        )
+        raise CheckpointError(f"{folder / store.MANIFEST} is missing: {reason}")
+
+    def _numbered_root(self) -> Path:
+        project = self._run.project
+        if project.project_dir is None:
+            raise ConfigError("automatic_checkpoint_naming needs a project_dir.")
+        if project.total_limit is not None and project.total_limit < 1:
+            raise ConfigError(f"total_limit={project.total_limit} would keep no checkpoint.")
+        return Path(project.project_dir).expanduser() / "checkpoints"
+
+    def _ranks(self, call: str) -> Ranks:
+        communicator = self._run.communicator
+        exchange = partial(communicator.exchange, call)
+        return Ranks(communicator.topology, exchange, self._run.project.save_on_each_node)
+
+
+def _given(folder: Folder | None, call: str) -> Path:
+    if folder is None:
+        raise ConfigError(
+            f"{call}() needs a folder, unless the ProjectConfiguration has "
+            "automatic_checkpoint_naming=True."
+        )
+    return Path(folder).expanduser()
+
+
+def _numbered(kind: str, values: list[Any]) -> dict[str, Any]:
+    return {f"{kind}/{number}": value for number, value in enumerate(values)}
+
+
+def _register(hooks: OrderedDict[int, Any], hook: Callable[..., None]) -> RemovableHandle:
+    handle = RemovableHandle(hooks)
+    hooks[handle.id] = hook
+    return handle
+
+
+def _refuse_others(call: str, options: dict[str, Any], *known: str) -> None:
+    if unknown := [name for name in options if name not in known]:
+        raise ConfigError(f"{call}() does not support the option {unknown[0]!r}.")
+
+
+def _add_config(model: nn.Module, folder: Path) -> None:
+    """`from_pretrained` needs a Hugging Face model's config beside its weights."""
+    config: Any = vars(model).get("config")
+    if hasattr(config, "save_pretrained"):
+        config.save_pretrained(folder)

@@ -1,0 +1,131 @@
+"""The kernel's side of the fork server: starts it, keeps it current, and replaces it."""
+
+import multiprocessing
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+
+from nbaccel._ipc import descriptors, wiring
+from nbaccel._ipc.channel import Channel
+from nbaccel._ipc.descriptors import Descriptor
+from nbaccel._protocol.forkserver import Fork, KernelState, Preload
+from nbaccel._runtime import events, sources
+from nbaccel._serialization import inventory
+from nbaccel.errors import ConfigError
+
+_METHODS = ("forkserver", "spawn")
+
+
+def are_used() -> bool:
+    """Whether workers come from the fork server. Only on Linux is a fork after imports safe."""
+    method = os.environ.get("NBACCEL_START_METHOD") or _METHODS[sys.platform != "linux"]
+    if method not in _METHODS:
+        raise ConfigError(f"NBACCEL_START_METHOD is {method!r}. It can be forkserver or spawn.")
+    return method == "forkserver"
+
+
+def _environment() -> dict[str, str]:
+    # With this, a library that asks for `cuda.is_available()` as it loads starts no driver.
+    return {**os.environ, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+
+
+class _Server:
+    def __init__(self) -> None:
+        self.owner, self.has_shell = os.getpid(), sources.ipython_shell() is not None
+        ours, theirs = descriptors.socket_pair()
+        self._lifeline = descriptors.pipe()
+        lifeline = self._lifeline[0].fileno()
+        arguments = (theirs.fileno(), lifeline, self.has_shell)
+        self.process = wiring.start_python(
+            "_forkserver.server", arguments, lifeline, [theirs.fileno()], _environment()
+        )
+        theirs.close()
+        self.channel = Channel(ours)
+        self.modules_told = 0
+
+    @property
+    def serves_us(self) -> bool:
+        # The server never writes, so a channel that can be read has been closed.
+        same = self.owner == os.getpid() and self.has_shell == (sources.ipython_shell() is not None)
+        return same and not self.channel.ready()
+
+    def tell(self) -> None:
+        modules = inventory.take().installed
+        kernel_state = KernelState(
+            _environment(), wiring.search_path(), modules[self.modules_told :]
+        )
+        file = descriptors.anonymous_file()
+        with open(file.fileno(), "wb", closefd=False) as stream:
+            pickle.dump(kernel_state, stream)
+        self.channel.send(Preload(file))
+        self.modules_told = len(modules)
+
+
+_lock = threading.RLock()
+_server: _Server | None = None
+_retired: list[_Server] = []
+"""Kept until they end, which they do with their last worker."""
+
+
+def _current() -> _Server:
+    global _server
+    if _server is not None and not _server.serves_us:
+        discard()
+    _retired[:] = [each for each in _retired if _is_running(each.process)]
+    _server = _server or _Server()
+    return _server
+
+
+def _is_running(process: "subprocess.Popen[bytes]") -> bool:
+    return process.poll() is None
+
+
+def discard() -> None:
+    """Have the next request start a new server."""
+    global _server
+    with _lock:
+        if _server is not None:
+            _server.channel.close()
+            _retired.append(_server)
+        _server = None
+
+
+def request(wirings: list[wiring.Wiring[Descriptor]]) -> list[Channel]:
+    """Ask for a worker on each wiring. Its channel gives a process id, or closes on a refusal."""
+    statuses = [descriptors.socket_pair() for _ in wirings]
+    with _lock:
+        server = _current()
+        try:
+            server.tell()
+            for each, (_, theirs) in zip(wirings, statuses, strict=True):
+                server.channel.send(Fork(each, theirs))
+        except OSError:
+            discard()
+        except BaseException:
+            discard()  # half a message may have gone
+            raise
+    for _, theirs in statuses:
+        theirs.close()
+    return [Channel(ours) for ours, _ in statuses]
+
+
+def prewarm() -> None:
+    """In a notebook, start the server now, and after each cell tell it of new imports."""
+    in_worker = events.has_sink() or multiprocessing.parent_process() is not None
+    if (ipython := sources.ipython_shell()) is None or in_worker:
+        return
+    if _catch_up not in ipython.events.callbacks["post_run_cell"]:
+        ipython.events.register("post_run_cell", _catch_up)
+    _catch_up()
+
+
+def _catch_up(_result: object = None) -> None:
+    # A launch will report what goes wrong here.
+    with _lock, suppress(OSError, ConfigError):
+        if os.environ.get("NBACCEL_PREWARM") == "0" or not are_used():
+            return
+        if len(inventory.take().installed) > (_server.modules_told if _server else -1):
+            _current().tell()

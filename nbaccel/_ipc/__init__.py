@@ -1,0 +1,1 @@
+"""Descriptors and channels between the processes of one machine. Every process uses them."""

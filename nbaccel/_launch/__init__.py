@@ -1,1 +1,0 @@
-"""Starting ranks, talking to them, and explaining what went wrong in them."""

@@ -1,0 +1,1 @@
+"""The messages between processes, and nothing that acts on them."""

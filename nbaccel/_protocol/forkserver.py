@@ -1,0 +1,31 @@
+"""The messages from the kernel to the fork server."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from nbaccel._ipc.descriptors import Descriptor
+from nbaccel._ipc.wiring import Wiring
+
+
+@dataclass(frozen=True, repr=False)
+class KernelState:
+    """How the kernel stands, and the modules that it has imported since it last said so."""
+
+    environment: Mapping[str, str]
+    path: list[str]
+    modules: list[str]
+
+
+@dataclass(frozen=True)
+class Preload:
+    """Not answered. A server that is stale closes its channel."""
+
+    kernel_state: Descriptor
+    """A pickled `KernelState`: the kernel must not wait on a full socket while we import."""
+
+
+@dataclass(frozen=True)
+class Fork:
+    wiring: Wiring[Descriptor]
+    status: Descriptor
+    """A channel for the worker's process id, and later its exit code."""

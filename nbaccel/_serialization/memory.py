@@ -1,0 +1,220 @@
+"""Lays tensors and arrays out in a file, each byte once, and builds them again from it."""
+
+import ctypes
+import mmap
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from nbaccel._ipc.descriptors import Descriptor
+
+_MAP_FROM = 1 << 20
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Block:
+    """Bytes in the file that become one storage."""
+
+    position: int
+    size: int
+    device_type: str
+
+
+@dataclass(frozen=True)
+class Window:
+    """A tensor or array, as a view of a block. Its offset is in bytes."""
+
+    block: int
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: Any
+
+
+@dataclass
+class _Run:
+    """Overlapping views. `space` tells apart the memories that addresses belong to."""
+
+    space: tuple[str, int]
+    low: int
+    high: int
+    members: list[int] = field(default_factory=list)
+
+
+class Layout:
+    """Where each of `views` (dense, not empty) goes. Views that overlap still will."""
+
+    def __init__(self, views: Sequence[Any], start: int) -> None:
+        self._views = list(views)
+        for run in _runs(self._views):
+            # A column of a large table spans all of it.
+            if len(run.members) == 1 and 2 * views[run.members[0]].nbytes <= run.high - run.low:
+                self._views[run.members[0]] = _compact(views[run.members[0]])
+            origin = _origin(run, views)
+            for index in run.members:
+                # Tensors that overlap by part of an element cannot share a storage.
+                view = self._views[index]
+                if view is views[index] and (_address(view) - origin) % _alignment(view):
+                    self._views[index] = _compact(view)
+        self._runs = _runs(self._views)
+        self.blocks: list[Block] = []
+        windows = {}
+        for run in self._runs:
+            origin = _origin(run, self._views)
+            start += -start % 64
+            for index in run.members:
+                windows[index] = _window(self._views[index], len(self.blocks), origin)
+            self.blocks.append(Block(start, run.high - origin, run.space[0]))
+            start += self.blocks[-1].size
+        self.windows = [windows[index] for index in range(len(views))]
+        self.end = start
+
+    def contents(self) -> Iterator[tuple[int, memoryview]]:
+        """Each block's bytes and their position. A device's are fetched one block at a time."""
+        for run, block in zip(self._runs, self.blocks, strict=True):
+            size, address = run.high - run.low, run.low
+            if run.space[0] != "cpu":
+                storage = self._views[run.members[0]].untyped_storage()
+                fetched = as_bytes(storage)[address - storage.data_ptr() :][:size].cpu()
+                address = fetched.data_ptr()
+            yield block.position + block.size - size, _memory_at(address, size)
+
+
+def _runs(views: Sequence[Any]) -> list[_Run]:
+    runs: list[_Run] = []
+    for space, low, high, index in sorted((*_span(v), i) for i, v in enumerate(views)):
+        if not runs or runs[-1].space != space or runs[-1].high <= low:
+            runs.append(_Run(space, low, high))
+        runs[-1].high = max(runs[-1].high, high)
+        runs[-1].members.append(index)
+    return runs
+
+
+def _origin(run: _Run, views: Sequence[Any]) -> int:
+    """The address from which each view's offset is a whole number of its elements.
+
+    It need not be aligned: weights mapped from a safetensors file lie wherever its header ends.
+    """
+    widest = max((views[index] for index in run.members), key=_alignment)
+    return run.low - (run.low - _address(widest)) % _alignment(widest)
+
+
+def _span(view: Any) -> tuple[tuple[str, int], int, int]:
+    if isinstance(view, np.ndarray):
+        space, strides = ("cpu", 0), view.strides
+    else:
+        space = (view.device.type, view.device.index or 0)
+        strides = tuple(stride * view.itemsize for stride in view.stride())
+    low = high = _address(view)
+    for length, stride in zip(view.shape, strides, strict=True):
+        low += min(0, (length - 1) * stride)
+        high += max(0, (length - 1) * stride)
+    return space, low, high + view.itemsize
+
+
+def _address(view: Any) -> int:
+    return int(view.ctypes.data if isinstance(view, np.ndarray) else view.data_ptr())
+
+
+def _alignment(view: Any) -> int:
+    return int(view.dtype.alignment if isinstance(view, np.ndarray) else view.itemsize)
+
+
+def _compact(view: Any) -> Any:
+    return view.copy() if isinstance(view, np.ndarray) else view.clone()
+
+
+def _window(view: Any, block: int, origin: int) -> Window:
+    strides = view.strides if isinstance(view, np.ndarray) else view.stride()
+    return Window(block, _address(view) - origin, tuple(view.shape), tuple(strides), view.dtype)
+
+
+def _memory_at(address: int, size: int) -> memoryview:
+    view = ctypes.pythonapi.PyMemoryView_FromMemory
+    view.restype, view.argtypes = (
+        ctypes.py_object,
+        (ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int),
+    )
+    memory: memoryview = view(address, size, 0x200)  # PyBUF_WRITE
+    return memory
+
+
+def as_bytes(storage: Any) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+class Reader:
+    """Builds the windows of a layout.
+
+    With `share`, large blocks are mapped copy-on-write, so every rank reads the same pages.
+    What was on a device goes to `device` if that is of the same kind, and else to the CPU.
+    """
+
+    def __init__(
+        self, file: Descriptor, blocks: Sequence[Block], share: bool, device: torch.device = _CPU
+    ) -> None:
+        self._file, self._blocks, self._share, self._device = file, blocks, share, device
+        self._built: dict[int, torch.Tensor] = {}
+        self._mapping: mmap.mmap | None = None
+
+    def build(self, window: Window) -> Any:
+        if window.block not in self._built:
+            self._built[window.block] = self._block(self._blocks[window.block])
+        block = self._built[window.block]
+        if isinstance(window.dtype, np.dtype):
+            # Through an address, because `numpy()` would forbid resizing the storage for good.
+            owner = _Bytes(block)
+            return np.ndarray(
+                window.shape, window.dtype, np.asarray(owner), window.offset, window.strides
+            )
+        return torch.empty(0, dtype=window.dtype, device=block.device).set_(
+            block.untyped_storage(),
+            window.offset // window.dtype.itemsize,
+            window.shape,
+            window.strides,
+        )
+
+    def _block(self, block: Block) -> torch.Tensor:
+        if self._share and block.size >= _MAP_FROM:
+            if self._mapping is None:
+                self._mapping = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY)
+            data = torch.frombuffer(
+                self._mapping, dtype=torch.uint8, count=block.size, offset=block.position
+            )
+        else:
+            data = torch.empty(block.size, dtype=torch.uint8, device=_CPU)
+            read_into(self._file, _memory_at(data.data_ptr(), block.size), block.position)
+        return data.to(self.destination(block.device_type))
+
+    def destination(self, device_type: str) -> torch.device:
+        return self._device if device_type == self._device.type else _CPU
+
+
+class _Bytes:
+    def __init__(self, block: torch.Tensor) -> None:
+        self._block = block
+        self.__array_interface__ = {
+            "shape": (block.numel(),),
+            "typestr": "|u1",
+            "data": (block.data_ptr(), False),
+            "version": 3,
+        }
+
+
+def read_into(file: Descriptor, memory: memoryview, position: int) -> None:
+    while memory:
+        count = os.preadv(file.fileno(), [memory[: 1 << 30]], position)
+        if not count:
+            raise EOFError("the file ends early")
+        memory, position = memory[count:], position + count
+
+
+def write(file: Descriptor, memory: memoryview, position: int) -> None:
+    while memory:
+        count = os.pwrite(file.fileno(), memory[: 1 << 26], position)  # so that Ctrl-C is heard
+        memory, position = memory[count:], position + count

@@ -1,0 +1,280 @@
+"""Turns values into a payload: one anonymous file that any number of processes can open."""
+
+import copyreg
+import marshal
+import mmap
+import os
+import pickle
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import CodeType, FunctionType
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from nbaccel._ipc.descriptors import anonymous_file
+from nbaccel._runtime import handoff, sources
+from nbaccel._runtime.capacity import available_memory
+from nbaccel._runtime.devices import ADDRESSED
+from nbaccel._serialization import functions, memory, paths, reducers, unpacking
+from nbaccel._serialization.payload import Payload
+from nbaccel._serialization.shared_objects import SharedObjects, is_definition
+from nbaccel._serialization.unpacking import Contents, LeftBehind
+from nbaccel.errors import TransferError
+
+
+class _File:
+    """The payload's file, which refuses to outgrow the memory that is free."""
+
+    _UNCHECKED = 1 << 26
+
+    def __init__(self) -> None:
+        self.descriptor = anonymous_file()
+        self.size = 0
+        self._allowed = self._UNCHECKED
+
+    def reserve(self, end: int) -> None:
+        if end > self._allowed:
+            free = available_memory()
+            if end - self.size > free:
+                raise MemoryError(
+                    f"it needs a copy of {end / 2**30:.1f} GiB, "
+                    f"and {(free + self.size) / 2**30:.1f} GiB of memory is free"
+                )
+            self._allowed = end + self._UNCHECKED
+
+    def write(self, data: Any) -> None:
+        view = pickle.PickleBuffer(data).raw()
+        self.reserve(self.size + len(view))
+        memory.write(self.descriptor, view, self.size)
+        self.size += len(view)
+
+
+@dataclass
+class _Refusal(Exception):
+    value: Any
+    error: Exception
+
+
+class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    """Packs values one after another. Parts that they share stay shared."""
+
+    def __init__(self) -> None:
+        self._file = _File()
+        super().__init__(self._file, protocol=5)
+        self._views: list[Any] = []
+        self._filenames: set[str] = set()
+        self._labels: list[str] = []
+
+    def add(self, label: str, value: Any) -> None:
+        """Pack `value`, which errors will call `label`."""
+        try:
+            self.dump(value)
+        except _Refusal as refusal:
+            path = paths.path_to(refusal.value, {label: value})
+            raise TransferError(paths.explain(path, refusal.value, refusal.error)) from None
+        except MemoryError as error:
+            raise _too_large([label], error) from None
+        except Exception as error:
+            raise TransferError(paths.explain(label, value, error)) from None
+        self._labels.append(label)
+
+    def finish(self) -> Payload:
+        file = self._file
+        try:
+            layout = memory.Layout(self._views, file.size)
+            file.reserve(layout.end)
+        except MemoryError as error:
+            raise _too_large(self._labels, error) from None
+        for position, data in layout.contents():
+            memory.write(file.descriptor, data, position)
+        file.size = layout.end
+        cells = sources.collect(self._filenames)
+        file.write(pickle.dumps(Contents(len(self._labels), layout.blocks, layout.windows, cells)))
+        return Payload(file.descriptor, layout.end)
+
+    def reducer_override(self, value: Any) -> Any:
+        if is_definition(value):
+            return self.reduce_definition(value)
+        try:
+            return self.reduce_instance(value)
+        except (MemoryError, RecursionError):
+            raise
+        except Exception as error:
+            return self.refuse(value, error)
+
+    def reduce_definition(self, value: Any) -> Any:
+        reduced = super().reducer_override(value)
+        return reduced if reduced is NotImplemented else reducers.reduce_wrapper(value) or reduced
+
+    def refuse(self, value: Any, error: Exception) -> Any:
+        raise _Refusal(value, error)
+
+    def reduce_instance(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is CodeType:
+            # cloudpickle may drop the file name, which is how a traceback finds its cell.
+            self._filenames.add(value.co_filename)
+            return marshal.loads, (marshal.dumps(value),)
+        if kind is torch.Tensor:
+            return self._tensor(value)
+        if kind is torch.UntypedStorage or kind is torch.TypedStorage:
+            data = memory.as_bytes(getattr(value, "_untyped_storage", value))
+            return unpacking.storage, (data, getattr(value, "dtype", None))
+        if kind is np.memmap and _is_whole_file(value):
+            order = "F" if np.isfortran(value) else "C"
+            return kind, (value.filename, value.dtype, value.mode, value.offset, value.shape, order)
+        if kind in (np.ndarray, np.memmap) and value.nbytes and not value.dtype.hasobject:
+            return unpacking.window, (self._view(value),)
+        if (inner := self.unwrapped(value)) is not value:
+            return unpacking.same, (inner,)
+        if reduced := reducers.reduce_instance(value):
+            return reduced
+        reducer = self.dispatch_table.get(kind) or copyreg.dispatch_table.get(kind)
+        reduced = reducer(value) if reducer else value.__reduce_ex__(5)
+        is_on_device = issubclass(kind, torch.Tensor) and not (value.is_cpu or value.is_meta)
+        return _relocated(reduced) if is_on_device else reduced
+
+    def unwrapped(self, value: Any) -> Any:
+        return handoff.plain(value)
+
+    def _tensor(self, tensor: torch.Tensor) -> Any:
+        unusual = tensor.is_quantized or tensor.is_nested or tensor.is_meta
+        if unusual or tensor.layout is not torch.strided:
+            return NotImplemented  # torch takes these apart into plain tensors and storages
+        data = tensor.detach().resolve_conj().resolve_neg()
+        if data.device.type not in ADDRESSED:
+            data = data.cpu()  # the others have no addresses
+        wants_gradient = tensor.requires_grad and tensor.is_leaf
+        if not data.numel():
+            return unpacking.empty, (tuple(data.shape), data.dtype, wants_gradient)
+        made = unpacking.window, (self._view(data), wants_gradient)
+        # `Tensor.__setstate__` is for an old format, and takes no dict.
+        return *made, vars(tensor) or None, None, None, unpacking.set_attributes
+
+    def _view(self, view: Any) -> int:
+        self._views.append(view)
+        return len(self._views) - 1
+
+
+@dataclass(frozen=True)
+class _Device:
+    """Unpacks as the device to which the data of this kind of device goes."""
+
+    type: str
+
+    def __reduce__(self) -> Any:
+        return unpacking.device, (self.type,)
+
+
+def _relocated(recipe: Any) -> Any:
+    """A tensor subclass's recipe, in which the device that it names follows its data."""
+    if type(recipe) is torch.device and recipe.type != "meta":
+        return _Device(recipe.type)
+    if type(recipe) is dict:
+        return {name: _relocated(part) for name, part in recipe.items()}
+    return type(recipe)(map(_relocated, recipe)) if type(recipe) in (tuple, list) else recipe
+
+
+def _is_whole_file(array: Any) -> bool:
+    mapped = isinstance(array.base, mmap.mmap) and array.mode in ("r", "r+")
+    return bool(mapped and array.filename and os.path.exists(array.filename))
+
+
+def _too_large(labels: list[str], error: MemoryError) -> TransferError:
+    return TransferError(
+        f"There is not enough memory to send {', '.join(labels)}: {error or 'none is left'}. "
+        "Keep the data in a file, and have each rank read the part that it needs."
+    )
+
+
+class ToRanks(Packer):
+    """Packs the kernel's values. Functions of `namespace` will live in the rank's `__main__`."""
+
+    def __init__(self, namespace: dict[str, Any], shared: SharedObjects) -> None:
+        super().__init__()
+        self.namespace, self.shared = namespace, shared
+        self.introduced: dict[int, Any] = {}
+
+    def introduce(self, value: Any) -> None:
+        """Enter `value` in the ledgers of both sides."""
+        self.introduced[id(value)] = value
+
+    def finish(self) -> Payload:
+        entries = {self.shared.enter(value): value for value in self.introduced.values()}
+        self.dump(entries)  # only references, since the pickler remembers what it has packed
+        return super().finish()
+
+    def reduce_definition(self, value: Any) -> Any:
+        if type(value) is FunctionType and value.__globals__ is self.namespace:
+            self.introduce(value)
+            return self._cells_function(value)
+        reduced = super().reduce_definition(value)
+        # Otherwise the rank can import it, or make it again.
+        if reduced is not NotImplemented and len(reduced) >= 3:
+            self.introduce(value)
+        return reduced
+
+    def _cells_function(self, function: FunctionType) -> Any:
+        reduced = super().reduce_definition(functions.with_blank_globals(function))
+        make, (code, _, *rest), (state, slots), *tail = reduced
+        used = {name: self.namespace[name] for name in slots["__globals__"]}
+        reached = functions.submodules(used.values(), functions.names_in(code))
+        slots["_cloudpickle_submodules"] += [sys.modules[name] for name in reached]
+        slots["__globals__"] = self.globals_to_pack(used)
+        return make, (code, _RankNamespace(), *rest), (state, slots), *tail
+
+    def globals_to_pack(self, used: dict[str, Any]) -> dict[str, Any]:
+        return used
+
+    def unwrapped(self, value: Any) -> Any:
+        # What the user compiled is meant to run compiled.
+        keep = not handoff.is_prepared(value) and type(value) is not DistributedDataParallel
+        return value if keep else handoff.plain(value)
+
+
+class _RankNamespace:
+    def __reduce__(self) -> Any:
+        return unpacking.namespace, ()
+
+
+class ToKernel(Packer):
+    """Packs a rank's values, leaving behind only the parts that cannot travel."""
+
+    def __init__(self, shared: SharedObjects) -> None:
+        super().__init__()
+        self._shared = shared
+        self._roots: Mapping[str, Any] = {}
+
+    def add(self, label: str, value: Any) -> None:
+        self._roots = {label: value}
+        super().add(label, value)
+
+    def add_variables(self, values: Mapping[str, Any]) -> None:
+        """Pack one dict, whose parts errors will call by their keys."""
+        self._roots = values
+        super().add(", ".join(values), values)
+
+    def reduce_definition(self, value: Any) -> Any:
+        # By value, it would rebind the methods of the kernel's own class to a copy of its globals.
+        token = self._shared.token(value)
+        return super().reduce_definition(value) if token is None else (unpacking.held, (token,))
+
+    def reduce_instance(self, value: Any) -> Any:
+        return handoff.reduction(value) or super().reduce_instance(value)
+
+    def unwrapped(self, value: Any) -> Any:
+        sharding = sys.modules.get("torch.distributed.tensor")
+        if sharding is not None and issubclass(type(value), sharding.DTensor):
+            whole = value.detach().full_tensor().cpu()
+            is_parameter = isinstance(value, torch.nn.Parameter)
+            return torch.nn.Parameter(whole, value.requires_grad) if is_parameter else whole
+        return handoff.plain(value)
+
+    def refuse(self, value: Any, error: Exception) -> Any:
+        path = paths.path_to(value, self._roots)
+        return LeftBehind(path, type(value).__name__, str(error)).__reduce__()

@@ -1,0 +1,13 @@
+"""Packed values, as the messages between processes carry them."""
+
+from dataclasses import dataclass
+
+from nbaccel._ipc.descriptors import Descriptor
+
+
+@dataclass(frozen=True)
+class Payload:
+    """A file of pickles, then the bytes of their tensors, then its `Contents`."""
+
+    file: Descriptor
+    contents_at: int

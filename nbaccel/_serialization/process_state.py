@@ -1,0 +1,154 @@
+"""The process-wide state that makes a rank look like the kernel."""
+
+import functools
+import importlib
+import os
+import random
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from nbaccel._runtime import rng
+from nbaccel._serialization import overrides, preferences
+
+
+@dataclass(frozen=True, repr=False)  # the environment holds secrets
+class ProcessState:
+    environment: Mapping[str, str]
+    directory: str | None
+    path: tuple[str, ...]
+    settings: Mapping[str, Any]
+    preferences: preferences.Preferences
+    overrides: overrides.Overrides
+
+
+@dataclass(frozen=True, repr=False)
+class Randomness:
+    python: Any
+    numpy: Any
+    torch: bytes
+    seed: int
+
+
+def capture() -> ProcessState:
+    environment = dict(os.environ)
+    if "HF_TOKEN" not in environment and "google.colab" in sys.modules:
+        environment.update(_colab_secret())
+    settings, directory = {}, None
+    for name, (read, _) in _SETTINGS.items():
+        # One that this torch lacks, or refuses to read because its successor is in use.
+        with suppress(AttributeError, RuntimeError):
+            settings[name] = read()
+    with suppress(FileNotFoundError):
+        directory = os.getcwd()
+    path = tuple(str(entry) for entry in sys.path)
+    return ProcessState(
+        environment, directory, path, settings, preferences.capture(), overrides.capture()
+    )
+
+
+def apply(now: ProcessState, before: ProcessState | None = None) -> None:
+    """Become like `now`. Given `before`, take only the changes, and keep the rank's own."""
+    become_environment(now.environment, before.environment if before else dict(os.environ))
+    if now.directory and (before is None or now.directory != before.directory):
+        os.chdir(now.directory)
+    if before is None or now.path != before.path:
+        own = [entry for entry in sys.path if before and entry not in (*before.path, *now.path)]
+        sys.path[:] = [*own, *now.path]
+    importlib.invalidate_caches()
+    for name, value in now.settings.items():
+        read, write = _SETTINGS[name]
+        with suppress(RuntimeError):
+            if (before.settings.get(name) if before else read()) != value:
+                write(value)
+    preferences.apply(now.preferences, before.preferences if before else None)
+
+
+def become_environment(now: Mapping[str, str], before: Mapping[str, str]) -> None:
+    for name in before.keys() - now.keys():
+        os.environ.pop(name, None)
+    os.environ.update({name: value for name, value in now.items() if before.get(name) != value})
+
+
+def capture_randomness() -> Randomness:
+    # Reading a device's generator would initialise the device, so those get the seed instead.
+    state = torch.get_rng_state().numpy().tobytes()
+    return Randomness(
+        random.getstate(), np.random.get_state(legacy=False), state, torch.initial_seed()
+    )
+
+
+def apply_randomness(randomness: Randomness, device: torch.device) -> None:
+    random.setstate(randomness.python)
+    np.random.set_state(randomness.numpy)
+    if device.type != "cpu":
+        torch.manual_seed(randomness.seed)
+        rng.seed_xla(randomness.seed)
+    torch.set_rng_state(torch.frombuffer(bytearray(randomness.torch), dtype=torch.uint8))
+
+
+@functools.cache
+def _colab_secret() -> dict[str, str]:
+    """Colab hands secrets only to the kernel, through its browser tab."""
+    try:
+        token = importlib.import_module("google.colab.userdata").get("HF_TOKEN")
+    except Exception:  # there is none, or this notebook may not read it
+        return {}
+    return {"HF_TOKEN": token.strip()} if token else {}
+
+
+_Setting = tuple[Callable[[], Any], Callable[[Any], Any]]
+
+
+def _backend_flag(path: str) -> _Setting:
+    *owners, name = path.split(".")
+
+    def owner() -> Any:
+        return functools.reduce(getattr, owners, torch.backends)
+
+    return lambda: getattr(owner(), name), lambda value: setattr(owner(), name, value)
+
+
+def _attention_kernel(name: str) -> _Setting:
+    cuda = torch.backends.cuda
+    return getattr(cuda, f"{name}_sdp_enabled"), getattr(cuda, f"enable_{name}_sdp")
+
+
+_SETTINGS: dict[str, _Setting] = {
+    "dtype": (torch.get_default_dtype, torch.set_default_dtype),
+    "device": (lambda: torch.get_default_device().type, torch.set_default_device),
+    "grad": (torch.is_grad_enabled, torch.set_grad_enabled),
+    "anomaly": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+    "matmul": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+    "determinism": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+    "torch printing": (
+        lambda: dict(vars(torch._tensor_str.PRINT_OPTS)),
+        vars(torch._tensor_str.PRINT_OPTS).update,
+    ),
+    "numpy printing": (
+        lambda: {k: v for k, v in np.get_printoptions().items() if type(v) in (bool, int, str)},
+        lambda options: np.set_printoptions(**options),
+    ),
+    "recursion": (sys.getrecursionlimit, sys.setrecursionlimit),
+    **{name: _attention_kernel(name) for name in ("flash", "mem_efficient", "math", "cudnn")},
+    **{
+        path: _backend_flag(path)
+        for path in (
+            "cudnn.enabled",
+            "cudnn.benchmark",
+            "cudnn.deterministic",
+            "cudnn.allow_tf32",
+            "cudnn.conv.fp32_precision",
+            "cudnn.rnn.fp32_precision",
+            "cuda.matmul.fp32_precision",
+            "cuda.matmul.allow_fp16_reduced_precision_reduction",
+            "cuda.matmul.allow_bf16_reduced_precision_reduction",
+            "mkldnn.enabled",
+        )
+    },
+}

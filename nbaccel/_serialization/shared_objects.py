@@ -1,0 +1,63 @@
+"""Remembers which objects both the kernel and a rank have, so that they travel by reference."""
+
+import itertools
+import weakref
+from collections.abc import Callable, Collection
+from types import FunctionType
+from typing import Any
+
+_new_tokens = itertools.count()
+
+
+def is_definition(value: object) -> bool:
+    return issubclass(type(value), type | FunctionType)
+
+
+class SharedObjects:
+    """One side's objects, by tokens that both sides know.
+
+    It keeps classes and functions alive, since their instances may come home at any time.
+    It never keeps a tensor or a model alive.
+    """
+
+    def __init__(self) -> None:
+        self._values: dict[int, tuple[int, Callable[[], Any]]] = {}
+        self._tokens: dict[int, int] = {}
+        self._pinned: set[int] = set()
+
+    def enter(self, value: Any) -> int:
+        """The token of `value`, which is made if it has none. Only the kernel makes tokens."""
+        if (token := self.token(value)) is None:
+            self.add(token := next(_new_tokens), value)
+        return token
+
+    def add(self, token: int, value: Any) -> None:
+        self.forget(token)
+        reference: Callable[[], Any] = lambda: value  # noqa: E731
+        if not is_definition(value):
+            try:
+                reference = weakref.ref(value, lambda _: self.forget(token))
+            except TypeError:
+                self._pinned.add(token)
+        self._values[token] = (id(value), reference)
+        self._tokens[id(value)] = token
+
+    def token(self, value: object) -> int | None:
+        return self._tokens.get(id(value))
+
+    def __contains__(self, token: int) -> bool:
+        return token in self._values
+
+    def __getitem__(self, token: int) -> Any:
+        return self._values[token][1]()
+
+    def forget(self, token: int) -> None:
+        address, _ = self._values.pop(token, (0, None))
+        self._pinned.discard(token)
+        if self._tokens.get(address) == token:
+            del self._tokens[address]
+
+    def release_all_but(self, addresses: Collection[int]) -> None:
+        """Let go of lists and dicts, which cannot be held weakly, once no variable names them."""
+        for token in [token for token in self._pinned if self._values[token][0] not in addresses]:
+            self.forget(token)

@@ -1,0 +1,68 @@
+"""The launcher's task: call the user's function, and pack what it returns."""
+
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from nbaccel._runtime import device_queue, recovery
+from nbaccel._serialization.packing import ToKernel
+from nbaccel._serialization.payload import Payload
+from nbaccel._strategies import travel
+from nbaccel._worker import drawing
+from nbaccel._worker.rank import Rank
+
+
+@dataclass(frozen=True)
+class Returned:
+    payload: Payload | None
+    """`None` if the function returned `None`, or if this rank's value is not wanted."""
+    trained: tuple[int, ...]
+    """The tokens of the kernel's models that an optimizer has stepped."""
+
+
+@dataclass(frozen=True)
+class Call:
+    payload: Payload
+    """The function, its arguments and its keyword arguments."""
+    wanted: bool
+
+    def run(self, rank: Rank, /) -> Returned:
+        with travel.launched(self.wanted):
+            return self._call(rank)
+
+    def _call(self, rank: Rank) -> Returned:
+        (function, args, kwargs), entered = rank.unpack(self.payload)
+        witness = _Witness([each for each in entered if isinstance(each, torch.nn.Module)])
+        with drawing.figures_shown():
+            value = function(*args, **kwargs)
+        trained = tuple(
+            token for m in witness.trained if (token := rank.shared.token(m)) is not None
+        )
+        # After an interrupt, the wanted rank's weights may be damaged and this one's whole.
+        wanted = self.wanted or (rank.interrupted and device_queue.is_asynchronous(rank.device))
+        # Making a sharded model whole takes every rank.
+        if value is None or not (wanted or recovery.strategies_that_cannot_regroup()):
+            return Returned(None, trained)
+        packer = ToKernel(rank.shared)
+        packer.add("result", value)
+        return Returned(packer.finish() if wanted else None, trained)
+
+
+class _Witness:
+    """Sees which of `models` are trained."""
+
+    def __init__(self, models: list[torch.nn.Module]) -> None:
+        self.trained: list[torch.nn.Module] = []
+        self._models = models
+        self._seen: WeakSet[torch.optim.Optimizer] = WeakSet()
+        if models:
+            register_optimizer_step_post_hook(self._on_step)
+
+    def _on_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if not torch.compiler.is_compiling() and optimizer not in self._seen:
+            self._seen.add(optimizer)
+            stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
+            self.trained += [m for m in self._models if stepped & set(map(id, m.parameters()))]

@@ -1,0 +1,159 @@
+"""Looks at a rank from its side thread: where it is, and whether it waits for other ranks."""
+
+import os
+import resource
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from types import FrameType
+from weakref import WeakSet
+
+import torch
+import torch.distributed as dist
+
+from nbaccel._protocol.messages import Snapshot
+from nbaccel._runtime import device_queue, flight_recorder, groups, sources, store_barrier
+from nbaccel._runtime.flight_recorder import Calls, Operation
+from nbaccel._runtime.sources import Frame
+from nbaccel._worker import regrouping
+from nbaccel._worker.patches import call_tracking, group_creation
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_C10D = dist.distributed_c10d.__file__
+_WAITS = {
+    (each.__code__.co_filename, each.__name__)
+    for each in (groups.wait, store_barrier.await_everyone, group_creation.await_everyone)
+}
+_MAY_WAIT = tuple(
+    os.path.join(_TORCH, name) for name in ("distributed", "nn/parallel", "autograd", "_ops.py")
+)
+
+_rank_threads: WeakSet[threading.Thread] = WeakSet()
+
+
+class Prober:
+    """For the thread that makes it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._thread, self._device = threading.current_thread(), device
+        self._native_id = threading.get_native_id()  # a `Thread` keeps its parent's after a fork
+        self._calls: Calls = {}
+        self._finished: Calls = {}
+        _rank_threads.add(self._thread)
+
+    def snapshot(self, interrupted: bool, draining: bool, thorough: bool) -> Snapshot:
+        frames = sys._current_frames()
+        top = frames.get(self._thread.ident or 0)
+        stack = () if draining else sources.stack(top)[1:]  # less the bootstrap
+        instruction = top.f_lasti if top and stack else 0
+        computes = _wants_processor(self._native_id)
+        started, finished = collective_counts()
+        calls = device_queue.calls()
+        on_device = self._pending(calls, stack, thorough)
+        connecting = self._thread.ident in store_barrier.connecting
+        waits = bool(stack) and not connecting and _waits(stack[-1], started > finished)
+        held = bool(on_device) and not connecting and _is_held(stack, on_device or (), computes)
+        usage = resource.getrusage(resource.RUSAGE_SELF)
+        stacks = [stack, *(each.stack for each in on_device or ())]
+        return Snapshot(
+            stack,
+            sources.collect(frame.filename for each in stacks for frame in each),
+            in_collective=waits and not computes,
+            progress=(started, finished, regrouping.calls_made(), instruction),
+            disk_reads=usage.ru_majflt + usage.ru_inblock,
+            time=time.monotonic(),
+            cpu_time=time.process_time() - _cpu_time_of_others(self._thread),
+            calls=calls,
+            on_device=on_device,
+            held_by_device=held,
+            in_order=on_device is not None
+            and all(call_tracking.runs_in_order(each.created_ns) for each in on_device[:1]),
+            connecting=connecting,
+            has_helpers=any(self._helpers(frames)),
+            backend_error=device_queue.backend_error(),
+            interrupted=interrupted,
+        )
+
+    def _pending(
+        self, calls: Calls, stack: tuple[Frame, ...], thorough: bool
+    ) -> tuple[Operation, ...] | None:
+        # Reading the record takes milliseconds, which a rank that is training should not pay.
+        before, self._calls = self._calls, calls
+        if calls in ({}, self._finished):
+            return ()
+        if calls != before and not thorough:
+            return None
+        in_call = bool(stack) and stack[-1].filename == call_tracking.__file__
+        launching = in_call and call_tracking.is_launch(stack[-1].function)
+        found = device_queue.pending(self._device, launching and calls == before, thorough)
+        if not found and calls == before and not launching:
+            self._finished = calls
+        return found
+
+    def _helpers(self, frames: dict[int, FrameType]) -> Iterator[threading.Thread]:
+        """The user's other threads that may yet make the call which the ranks wait for."""
+        awaits_p2p = self._thread.ident in call_tracking.awaiting_p2p
+        for thread in threading.enumerate():
+            stack = sources.stack(frames.get(thread.ident or 0))
+            if thread in _rank_threads or not stack or _waits(stack[-1], False):
+                continue
+            is_users = not all(sources.is_library(frame.filename) for frame in stack)
+            is_users |= isinstance(thread, threading.Timer) and not thread.daemon
+            # A daemon that has never communicated is most likely a monitor or a logger.
+            if thread.ident in call_tracking.callers or (
+                is_users and (awaits_p2p or not thread.daemon)
+            ):
+                yield thread
+
+
+def _waits(frame: Frame, is_pending: bool) -> bool:
+    """Whether a thread in `frame` waits on the host. `is_pending` is for gloo's collectives."""
+    if frame.filename == call_tracking.__file__:
+        return is_pending or call_tracking.is_sure_wait(frame.function)
+    # DDP waits inside `backward`, which is told from computing only by a pending collective.
+    may_wait = frame.filename.startswith(_MAY_WAIT) or sources.is_ours(frame.filename)
+    is_wait = frame.filename == _C10D or (frame.filename, frame.function) in _WAITS
+    return is_wait or (is_pending and may_wait)
+
+
+def _is_held(stack: tuple[Frame, ...], pending: tuple[Operation, ...], computes: bool) -> bool:
+    """Whether a rank that stays where it is does so because of its device."""
+    if not stack:
+        return True  # its code has ended
+    # The host spins while it waits for a GPU. One that sleeps in the user's code will wake.
+    inside = stack[-1].filename.startswith(_TORCH) or sources.is_ours(stack[-1].filename)
+    return (computes or inside) and not call_tracking.has_unawaited_call(pending[0].created_ns)
+
+
+def _wants_processor(native_id: int) -> bool:
+    """On a crowded machine a thread that computes may get too little time to look busy."""
+    try:
+        with open(f"/proc/self/task/{native_id}/stat") as file:
+            return file.read().rpartition(")")[2].split()[0] in "RD"
+    except (OSError, IndexError):
+        return False
+
+
+def _cpu_time_of_others(thread: threading.Thread) -> float:
+    """What Python threads other than `thread` have used: a busy one must not hide a deadlock."""
+    if not hasattr(time, "pthread_getcpuclockid"):
+        return time.thread_time()
+    total = 0.0
+    for other in threading.enumerate():
+        if other is not thread and other.native_id:
+            # The id of a thread's clock, made so that one which has just ended is an error
+            # rather than a dangling pointer.
+            with suppress(OSError):
+                total += time.clock_gettime((~other.native_id << 3) | 6)
+    return total
+
+
+def collective_counts() -> tuple[int, int]:
+    """How many collectives gloo has started and finished, over all groups."""
+    status = flight_recorder.dump("fr", entries=False).get("pg_status", {}).values()
+    return (
+        sum(max(0, int(group["last_enqueued_collective"])) for group in status),
+        sum(max(0, int(group["last_completed_collective"])) for group in status),
+    )

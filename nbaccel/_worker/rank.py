@@ -1,0 +1,208 @@
+"""One rank: runs the kernel's tasks on its own thread, while a side thread stays reachable."""
+
+import os
+import queue
+import signal
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from types import ModuleType
+from typing import Any, TypeVar, cast
+
+import torch
+
+from nbaccel._display import rankside
+from nbaccel._ipc.channel import Channel
+from nbaccel._protocol.messages import (
+    Ask,
+    Done,
+    Drained,
+    Drawn,
+    Failed,
+    Interrupt,
+    Probe,
+    Ready,
+    Release,
+    Reply,
+    RunTask,
+    Stop,
+    Task,
+)
+from nbaccel._runtime import device_queue, events, optimizer_steps, recovery, releasing
+from nbaccel._runtime.topology import Topology
+from nbaccel._serialization import overrides, process_state, unpacking
+from nbaccel._serialization.payload import Payload
+from nbaccel._serialization.shared_objects import SharedObjects
+from nbaccel._worker import failures, probing
+from nbaccel._worker.interrupts import Interrupts
+from nbaccel._worker.patches import hosting
+
+T = TypeVar("T")
+
+_thread = threading.local()
+
+
+def of_this_thread() -> "Rank | None":
+    return getattr(_thread, "rank", None)
+
+
+class Rank:
+    """What a task is given to work with."""
+
+    def __init__(
+        self,
+        channel: Channel,
+        topology: Topology,
+        device: torch.device,
+        module: ModuleType,
+        like: process_state.ProcessState,
+    ) -> None:
+        self.topology, self.device, self.module = topology, device, module
+        self.namespace: dict[str, Any] = vars(module)
+        self.shared = SharedObjects()
+        self.kept: dict[object, object] = {}
+        self.released = False
+        """Whether its process groups have been broken."""
+        self._channel, self._process_state = channel, like
+        self._thread = threading.current_thread()
+        self._interrupts = Interrupts()
+        self._prober = probing.Prober(device)
+        self._draining = False
+        if device.type != "cpu":
+            optimizer_steps.track()
+        self._tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
+        self._replies: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        self._drawn = threading.Event()
+
+    def serve(self) -> None:
+        """RunTask tasks until told to stop."""
+        _thread.rank = self
+        threading.Thread(target=self._listen, name="nbaccel control", daemon=True).start()
+        self._channel.send(Ready())
+        while (task := self._tasks.get()) is not None:
+            outcome, task = self._perform(task), None
+            with suppress(Exception):  # a bar's last state is not worth the result
+                rankside.flush()
+            self._report(outcome)
+            del outcome
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether the present task has been."""
+        return self._interrupts.delivered
+
+    def _report(self, outcome: Done | Failed) -> None:
+        if not device_queue.is_asynchronous(self.device):
+            self._channel.send(outcome)
+        elif isinstance(outcome, Done):
+            self._channel.send(self._drained())
+            self._channel.send(outcome)
+        else:
+            # At once, since the device may be waiting for a rank that only the kernel can stop.
+            self._channel.send(replace(outcome, draining=True))
+            with suppress(RuntimeError):
+                self._drain()
+            self._channel.send(self._drained())
+
+    def _drained(self) -> Drained:
+        return Drained(
+            device_queue.calls(),
+            optimizer_steps.is_damaged(),
+            device_queue.has_faulted(),
+            recovery.last_checkpoint(),
+        )
+
+    def _drain(self) -> None:
+        self._draining = True
+        try:
+            device_queue.drain(self.device)
+        finally:
+            self._draining = False
+
+    def _perform(self, task: Task) -> Done | Failed:
+        value, exited = None, False
+        try:
+            try:
+                self._interrupts.open()
+                try:
+                    value = task.run(self)
+                except SystemExit as ending:
+                    if ending.code:
+                        raise
+                    exited = True
+                self._drain()
+            finally:
+                self._interrupts.close()
+        except BaseException as error:
+            self._interrupts.close()
+            return failures.report(error, self.shared)
+        return Done(value, self.interrupted, exited)
+
+    def _listen(self) -> None:
+        _thread.rank = self
+        try:
+            while True:
+                self._handle(self._channel.receive())
+        finally:
+            os.killpg(0, signal.SIGKILL)  # the kernel has gone, and Linux may not be here to do it
+
+    def _handle(self, message: object) -> None:
+        match message:
+            case RunTask(task):
+                self._interrupts.reset()
+                self._tasks.put(task)
+            case Stop():
+                self._tasks.put(None)
+            case Probe(thorough):
+                with self._channel.sending, suppress(Exception):
+                    rankside.catch_up(self.topology.rank)
+                seen = self._prober.snapshot(self.interrupted, self._draining, thorough)
+                handling = failures.in_flight(self._thread, self.shared) if thorough else None
+                self._channel.send(replace(seen, handling=handling))
+            case Interrupt():
+                self._interrupts.request()
+            case Release():
+                self.released = True
+                releasing.release(self.device)
+            case Reply(text):
+                self._replies.put(text)
+            case Drawn():
+                self._drawn.set()
+
+    def emit(self, event: events.Event) -> None:
+        waits = isinstance(event, events.Display | events.ClearOutput)
+        waits = waits and threading.current_thread() is self._thread
+        if waits:
+            self._drawn.clear()
+        self._channel.send(event)
+        if waits:
+            # Text goes by another line, and what is printed next would overtake this.
+            self._drawn.wait()
+
+    def ask(self, prompt: str, password: bool = False) -> str:
+        """`input`, through the notebook's own box."""
+        while not self._replies.empty():  # the answer to a question that was interrupted
+            self._replies.get()
+        self._channel.send(Ask(prompt, password))
+        if (text := self._replies.get()) is None:
+            raise EOFError("input() was called in a rank, but nobody can type here")
+        return text
+
+    def own(self, kind: Callable[["Rank"], T]) -> T:
+        """This rank's one object of `kind`, which tasks keep between them."""
+        if kind not in self.kept:
+            self.kept[kind] = kind(self)
+        return cast(T, self.kept[kind])
+
+    def follow(self, now: process_state.ProcessState) -> None:
+        """Take over what has changed in the kernel's process since the last task."""
+        before, self._process_state = self._process_state, now
+        process_state.apply(now, before)
+        overrides.apply(now.overrides, before.overrides)
+
+    def unpack(self, payload: Payload) -> tuple[list[Any], list[Any]]:
+        """The payload's values, and the objects that the kernel now shares by reference."""
+        values, entered = unpacking.in_rank(payload, self.shared, self.namespace, self.device)
+        hosting.name_in_main(entered, self.namespace)
+        return values, entered

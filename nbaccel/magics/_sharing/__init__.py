@@ -1,0 +1,1 @@
+"""Decides, in the kernel, which variables the ranks need, and packs them."""

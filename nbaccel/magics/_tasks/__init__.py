@@ -1,0 +1,1 @@
+"""The tasks that a session's ranks run."""
