@@ -7,9 +7,8 @@ from torch import nn
 
 from nbaccel._bigmodel.installing import home_of, is_composite
 from nbaccel._bigmodel.quantizing import QuantizedLinear
+from nbaccel._runtime.torch_compat import DDP_IGNORES
 from nbaccel.errors import ConfigError
-
-_DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"
 
 
 def keeps_its_placement(model: nn.Module, world_size: int) -> bool:
@@ -48,7 +47,7 @@ def _hide_quantized_weights(model: nn.Module) -> None:
     # This waits until now because adding adapters changes their names.
     layers = (name for name, module in model.named_modules() if isinstance(module, QuantizedLinear))
     if names := {f"{name}.weight".lstrip(".") for name in layers}:
-        vars(model)[_DDP_IGNORES] = sorted(names.union(getattr(model, _DDP_IGNORES, ())))
+        vars(model)[DDP_IGNORES] = sorted(names.union(getattr(model, DDP_IGNORES, ())))
 
 
 def _device_map(model: nn.Module) -> dict[str, Any] | None:

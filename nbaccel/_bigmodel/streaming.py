@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from nbaccel._bigmodel.offload_storage import Home
-from nbaccel._runtime import nested
+from nbaccel._runtime import nested, torch_compat
 from nbaccel.errors import ConfigError
 
 _aten = torch.ops.aten
@@ -38,7 +38,7 @@ class StreamedTensor(Tensor):
     _fetch: Callable[[], Tensor]
     _outline: Tensor
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch_compat.no_torch_function
 
     @staticmethod
     def __new__(
@@ -50,7 +50,7 @@ class StreamedTensor(Tensor):
         device: torch.device,
     ) -> "StreamedTensor":
         """`outline` is a meta tensor that says how this one lies within what `fetch` gives."""
-        self = Tensor._make_wrapper_subclass(
+        self: StreamedTensor = torch_compat.wrapper_subclass(
             cls,
             outline.shape,
             strides=outline.stride(),
@@ -133,8 +133,8 @@ class StreamedTensor(Tensor):
 
 
 def _written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
-    if func._schema.is_mutable:
-        for position, argument in enumerate(func._schema.arguments):
+    if (schema := torch_compat.schema(func)).is_mutable:
+        for position, argument in enumerate(schema.arguments):
             if argument.alias_info is not None and argument.alias_info.is_write:
                 value = args[position] if position < len(args) else kwargs.get(argument.name)
                 yield from nested.leaves(value)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
+from nbaccel._runtime import torch_compat
 from nbaccel.errors import ConfigError
 
 DType = torch.dtype | str
@@ -80,7 +81,7 @@ def list_weights(model: nn.Module, no_split: Collection[str] | None = None) -> l
             raise ConfigError(f"{slot.name} has no shape yet. Run its lazy module once first.")
         weight = found.setdefault(id(tensor), Weight(is_parameter=isinstance(tensor, nn.Parameter)))
         weight.slots.append(slot)
-        weight.is_saved |= slot.attribute not in _unsaved_buffers(slot.module)
+        weight.is_saved |= slot.attribute not in torch_compat.unsaved_buffers(slot.module)
     return list(found.values())
 
 
@@ -98,7 +99,7 @@ def _slots(
     module: nn.Module, path: str, block: str | None, whole: set[str]
 ) -> Iterator[tuple[Slot, Tensor]]:
     # `named_children` skips a module's second name, under which a checkpoint may hold it.
-    children = {name: child for name, child in module._modules.items() if child is not None}
+    children = {n: c for n, c in torch_compat.own_children(module).items() if c is not None}
     if block is None and (type(module).__name__ in whole or is_fused(module) or not children):
         block = path
     for attribute, tensor in (
@@ -113,11 +114,8 @@ def _slots(
 
 def is_fused(module: nn.Module) -> bool:
     """Whether `module` uses its children's weights without calling them."""
-    return isinstance(module, nn.MultiheadAttention) or "parametrizations" in module._modules
-
-
-def _unsaved_buffers(module: nn.Module) -> set[str]:
-    return module._non_persistent_buffers_set
+    is_parametrized = "parametrizations" in torch_compat.own_children(module)
+    return is_parametrized or isinstance(module, nn.MultiheadAttention)
 
 
 def _join(path: str, name: str) -> str:

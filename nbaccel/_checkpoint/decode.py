@@ -16,6 +16,7 @@ from torch import Tensor
 
 from nbaccel._checkpoint import tensorfile
 from nbaccel._checkpoint.encode import FACTORIES, MAPPINGS, SEQUENCES
+from nbaccel._runtime import torch_compat
 from nbaccel._strategies.shards import Block, Stored
 from nbaccel.errors import CheckpointError
 
@@ -64,7 +65,7 @@ class Decoder:
             pairs = {self.decode(k): self.decode(v, lazy_at - 1) for k, v in node["items"]}
             mapping = MAPPINGS[node["type"]](pairs)
             if "metadata" in node:
-                mapping._metadata = self.decode(node["metadata"])
+                setattr(mapping, torch_compat.VERSIONS, self.decode(node["metadata"]))
             return mapping
         if node["type"] not in ("tensor", "sharded"):
             return self._other(node)
@@ -100,7 +101,7 @@ class Decoder:
             case "array" | "array_scalar":
                 return _array(node, self._bytes(node))
             case "quantized":
-                return _quantized(*items)
+                return torch_compat.quantized(*items)
             case "sparse":
                 return _sparse(node, *items)
             case "pickle" if self.trusted:
@@ -147,13 +148,6 @@ def _array(node: dict[str, Any], data: bytes) -> Any:
     flat = np.zeros(node["shape"], dtype) if is_empty else np.frombuffer(data, dtype).copy()
     array = flat.reshape(node["shape"])
     return array if node["type"] == "array" else array[()]
-
-
-def _quantized(integers: Tensor, *scheme: Any) -> Tensor:
-    # Quantizing the real values again would not give a 32-bit integer back exactly.
-    if len(scheme) == 2:
-        return torch._make_per_tensor_quantized_tensor(integers, *scheme)
-    return torch._make_per_channel_quantized_tensor(integers, *scheme)
 
 
 def _sparse(node: dict[str, Any], a: Tensor, b: Tensor, c: Any) -> Tensor:

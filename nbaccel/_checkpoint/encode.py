@@ -16,6 +16,7 @@ from torch import Tensor
 
 from nbaccel._bigmodel.installing import is_composite
 from nbaccel._checkpoint import tensorfile
+from nbaccel._runtime import torch_compat
 from nbaccel._runtime.devices import ADDRESSED
 from nbaccel._strategies import shards
 from nbaccel._strategies.shards import Shards
@@ -65,7 +66,7 @@ class Encoder:
             return {"type": _TAGS[kind], "items": self._items(value, path)}
         if kind in MAPPINGS.values():
             node = {"type": _TAGS[kind], "items": self._pairs(value, path)}
-            if (versions := getattr(value, "_metadata", None)) is not None:
+            if (versions := getattr(value, torch_compat.VERSIONS, None)) is not None:
                 node["metadata"] = self.encode(versions, f"{path}/_metadata")
             return node
         if kind is Shards or shards.is_dtensor(value):
@@ -226,7 +227,7 @@ def identity(tensor: Any) -> Hashable:
 
 
 def _raw_coo(tensor: Tensor) -> tuple[Tensor, Tensor]:
-    return tensor._indices(), tensor._values()
+    return torch_compat.uncoalesced_indices(tensor), torch_compat.uncoalesced_values(tensor)
 
 
 def _name(constant: torch.dtype | torch.layout) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from nbaccel._runtime import torch_compat
 from nbaccel._strategies.shards import Stored
 from nbaccel._strategies.state import ModelState, OptimizerState, parameter_numbers
 
@@ -24,7 +25,7 @@ def model_problems(
         target: Any = current.get(key)
         if not isinstance(value, Stored) or not hasattr(target, "shape") or is_lazy(target):
             continue
-        if key not in resizable and not key.endswith("_extra_state"):
+        if key not in resizable and not key.endswith(torch_compat.EXTRA_STATE):
             if value.shape != (shape := tuple(target.shape)):
                 misshapen.append(f"{key} is {list(value.shape)} there and {list(shape)} here")
             if getattr(target, "is_meta", False) and not assign:
@@ -40,15 +41,8 @@ def model_problems(
 def _resizable_buffers(model: nn.Module) -> Iterator[str]:
     """Observers and caches take the size of what they load, in a loader of their own."""
     for prefix, module in model.named_modules(remove_duplicate=False):
-        if has_own_loader(module):
+        if torch_compat.has_own_loader(module):
             yield from (name for name, _ in module.named_buffers(prefix, recurse=False))
-
-
-def has_own_loader(module: nn.Module) -> bool:
-    loader = type(module)._load_from_state_dict
-    # The normalisation layers have one only to fill in a counter that old files lack.
-    usual = nn.Module._load_from_state_dict, nn.BatchNorm1d._load_from_state_dict
-    return loader not in usual or bool(module._load_state_dict_pre_hooks)
 
 
 def optimizer_problems(

@@ -15,7 +15,7 @@ from nbaccel._data.loops import Step
 from nbaccel._data.options import DataLoaderConfiguration
 from nbaccel._data.randomness import Host
 from nbaccel._data.sharding import Batch, IndivisibleError, Round, Rules
-from nbaccel._runtime import nested, rng
+from nbaccel._runtime import nested, rng, torch_compat
 from nbaccel._runtime.communicator import Communicator
 from nbaccel.errors import ConfigError
 
@@ -192,7 +192,7 @@ class Reader:
         counted: bool = False,
     ) -> DataLoader[Any]:
         """A copy of the user's loader that loads `indices`."""
-        workers = getattr(self._kept and self._kept.copy._iterator, "_workers", ())
+        workers = [] if self._kept is None else torch_compat.kept_workers(self._kept.copy)
         if not all(worker.is_alive() for worker in workers):
             self._kept = None  # torch would fail on the dead one in every later epoch
         loader = self._kept or self._copy(whole_batches, counted)
@@ -211,7 +211,7 @@ class Reader:
         # `DataLoader` forbids setting these, and a subclass's constructor could take anything.
         changes = vars(loader)
         changes.update({"batch_sampler" if is_batched else "sampler": sampler})
-        changes.update(_iterator=None, in_order=True)
+        changes.update({torch_compat.WORKER_ITERATOR: None}, in_order=True)
         if whole_batches:
             changes.update(dataset=tensors.WholeBatches(loader.dataset))
             changes.update(collate_fn=tensors.already_collated)

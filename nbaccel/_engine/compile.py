@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from nbaccel._config.settings import Settings
+from nbaccel._runtime import torch_compat
 from nbaccel.errors import ConfigError
 
 _MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -53,7 +54,7 @@ def apply(
 ) -> nn.Module:
     """Compile `model` as the settings and the plugin ask, if they do."""
     arguments = requested(settings, dynamo_plugin)
-    if arguments is None or any(_is_compiled(module) for module in model.modules()):
+    if arguments is None or any(torch_compat.is_compiled(module) for module in model.modules()):
         return model
     regional = arguments.pop("use_regional_compilation", False)
     for module in (list(_repeated_blocks(model)) if regional else []) or [model]:
@@ -105,18 +106,10 @@ def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
         yield from _repeated_blocks(child)
 
 
-def _is_compiled(module: nn.Module) -> bool:
-    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
-
-
-def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return module._call_impl(*args, **kwargs)
-
-
 @functools.cache
 def _call_for(kind: type) -> Any:
     """torch keeps only a few compilations for one piece of code, so each class gets its own."""
-    code = _call.__code__.replace(co_name=f"call_{kind.__name__}")
+    code = torch_compat.call_uncompiled.__code__.replace(co_name=f"call_{kind.__name__}")
     return FunctionType(code, globals())
 
 
@@ -125,4 +118,4 @@ def _compile_in_place(module: nn.Module, arguments: Mapping[str, Any]) -> None:
     # of torch's own, such as `nn.Sequential`: tracing has to start in a frame outside torch.
     kind: type = type(module)
     compiled = torch.compile(_call_for(kind), **arguments)
-    module._compiled_call_impl = compiled.__get__(module)
+    torch_compat.set_compiled_call(module, compiled.__get__(module))

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from nbaccel._engine.options import AutocastKwargs, GradScalerKwargs, find
+from nbaccel._runtime import torch_compat
 from nbaccel.errors import ConfigError
 
 # With fp8, whatever is not a linear layer runs in bf16.
@@ -80,8 +81,8 @@ class Precision:
 
 def _overflow_flags(scaler: torch.amp.GradScaler, optimizer: Optimizer) -> list[Tensor]:
     # A fused optimizer is called even on overflow, so there is no public way to tell.
-    flags = scaler._found_inf_per_device(optimizer).values()
-    if getattr(optimizer, "_step_supports_amp_scaling", False):
+    flags = torch_compat.overflow_by_device(scaler, optimizer).values()
+    if torch_compat.unscales_by_itself(optimizer):
         return [flag.clone() for flag in flags]
     # The scaler is about to wait for these anyway. Read later, they would wait for the step too.
     return [flag.to("cpu", copy=True) for flag in flags]

@@ -9,6 +9,7 @@ from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 from nbaccel._data import loops
 from nbaccel._engine.accumulation import Accumulation
 from nbaccel._engine.optimizer import PreparedOptimizer
+from nbaccel._runtime import torch_compat
 from nbaccel._runtime.communicator import Communicator
 
 
@@ -61,7 +62,7 @@ class PreparedScheduler:
         # `step(epoch)` names its place outright.
         for _ in range(min(times, 1) if args or kwargs else times):
             # A `SequentialLR` ends as its last part does.
-            last = getattr(self.scheduler, "_schedulers", [self.scheduler])[-1]
+            last = torch_compat.last_scheduler(self.scheduler)
             if isinstance(last, OneCycleLR):
                 _step_within_cycle(self.scheduler, last, *args, **kwargs)
             else:
@@ -104,4 +105,4 @@ def _step_within_cycle(scheduler: Any, cycle: OneCycleLR, *args: Any, **kwargs: 
         # This is one step past the last rate, where a linear cycle has gone below zero.
         for group in scheduler.optimizer.param_groups:
             group["lr"] = group["min_lr"] if group["lr"] < 0 else group["lr"]
-        scheduler._last_lr = [group["lr"] for group in scheduler.optimizer.param_groups]
+        torch_compat.set_last_lr(scheduler, [g["lr"] for g in scheduler.optimizer.param_groups])

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from nbaccel._runtime import torch_compat
+
 _IDENTITY = ("uuid", "pci_bus_id", "pci_device_id", "pci_domain_id")
 
 
@@ -81,8 +83,7 @@ def cached_gpu_properties() -> Iterator[None]:
 
     torchao asks as it is imported, and transformers imports torchao.
     """
-    from torch._dynamo.device_interface import caching_worker_current_devices as current
-
+    current = torch_compat.assumed_devices()
     real, is_open = torch.cuda.get_device_properties, True
 
     @functools.wraps(real)

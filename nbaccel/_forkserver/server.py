@@ -24,10 +24,8 @@ from nbaccel._serialization import inventory
 _RANK_VARIABLES = frozenset(
     {"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
 )
-# What every rank would otherwise import: an optimizer needs `_dynamo`, and its step the profiler.
+# What every rank would otherwise import.
 _ALWAYS = (
-    "torch._dynamo",
-    "torch.profiler._cupti_monitor",
     "nbaccel.accelerator",
     "nbaccel.utils",
     "nbaccel._checkpoint.checkpointer",
@@ -56,11 +54,12 @@ class _Server:
             import torch
 
             from nbaccel._forkserver import gpu_driver
+            from nbaccel._runtime import torch_compat
             from nbaccel._worker import main as worker
 
             torch.set_num_threads(1)  # so that no import can start OpenMP's pool
             worker.prepare(with_shell)
-            _import_all(_ALWAYS)
+            _import_all((*torch_compat.LAZY_IMPORTS, *_ALWAYS))
         self._work, self._driver = worker.work, gpu_driver
         gc.freeze()  # or a worker's collections would copy every page
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from nbaccel._config.settings import Settings
-from nbaccel._runtime import devices
+from nbaccel._runtime import devices, torch_compat
 from nbaccel._runtime.devices import Devices
 
 _MASKS = {
@@ -56,10 +56,7 @@ def visible() -> Devices:
     built_for = torch.accelerator.current_accelerator()
     if built_for is None or built_for.type not in _MASKS:
         return devices.detect()
-    count = -1
-    if built_for.type == "cuda":
-        ask = "_device_count_amdsmi" if torch.version.hip else "_device_count_nvml"
-        count = getattr(torch.cuda, ask)()
+    count = torch_compat.count_gpus_without_driver() if built_for.type == "cuda" else -1
     if count < 0:
         masks = tuple(map(os.environ.get, (_MASKS[built_for.type], *_ROCM_MASKS)))
         count = _count_in_new_process(built_for.type, masks)

@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 import torch.distributed as dist
 
-from nbaccel._runtime import devices, flight_recorder, groups
+from nbaccel._runtime import devices, flight_recorder, groups, torch_compat
 from nbaccel._runtime.flight_recorder import Calls, Channel, Operation
 
 _transfers: WeakKeyDictionary[dist.ProcessGroup, Counter[Channel]] = WeakKeyDictionary()
@@ -32,7 +32,7 @@ class _Group:
 
     @property
     def calls(self) -> int:
-        return int(self.backend._get_sequence_number_for_group())
+        return int(torch_compat.sequence_number(self.backend))
 
 
 @dataclass(frozen=True)
@@ -82,15 +82,15 @@ def pending(
         is_busy = _is_busy(device)  # After a fault this raises, and the recorder would print pages.
     except RuntimeError:
         return ()  # the rank's own thread meets the fault too, and reports it
-    status = flight_recorder.dump(source, entries=False).get("pg_status")
+    status = torch_compat.flight_record(source, entries=False).get("pg_status")
     if not (status and hasattr(used[0].backend, "uid")):
         # With no record, all that is known is whether the device is busy.
         return tuple(Operation(each.channel, each.calls, "") for each in used if is_busy)
-    if not (launching or flight_recorder.dump(source, entries=True).get("entries")):
+    if not (launching or torch_compat.flight_record(source, entries=True).get("entries")):
         return ()
-    entries = flight_recorder.dump(source, True, only_active=False, stacks=stacks)["entries"]
+    record = torch_compat.flight_record(source, True, only_active=False, stacks=stacks)
     channels = {each.backend.uid: each.channel for each in used}
-    return flight_recorder.unfinished(entries, channels, calls(), launching, is_busy)
+    return flight_recorder.unfinished(record["entries"], channels, calls(), launching, is_busy)
 
 
 def _is_busy(device: torch.device) -> bool:

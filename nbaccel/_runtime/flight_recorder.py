@@ -1,14 +1,11 @@
 """Reads torch's flight recorder, to tell which collectives a device has not finished."""
 
 import math
-import pickle
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
-
-import torch
 
 from nbaccel._runtime.sources import Frame
 
@@ -56,18 +53,6 @@ class Operation:
     def kind(self) -> str:
         """Equal for calls that can pair."""
         return "transfer" if self.channel.is_p2p else _VARIANTS.sub("", self.name.lower())
-
-
-def dump(source: str, entries: bool, only_active: bool = True, stacks: bool = False) -> Entry:
-    """The record of a back end, or gloo's for `"fr"`. It is empty where this torch keeps none."""
-    try:
-        data = getattr(torch._C._distributed_c10d, f"_dump_{source}_trace")(
-            entries, stacks, only_active
-        )
-    except (AttributeError, TypeError, RuntimeError):
-        return {}
-    record: Entry = pickle.loads(data)
-    return record
 
 
 def unfinished(

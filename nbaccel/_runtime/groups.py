@@ -13,14 +13,13 @@ import torch
 import torch.distributed as dist
 from torch.distributed import PrefixStore, Store
 
-from nbaccel._runtime import store_barrier, topology
+from nbaccel._runtime import store_barrier, topology, torch_compat
 
 # NCCL's default of ten minutes would end a long evaluation or a breakpoint.
 TIMEOUT = timedelta(days=7)
 
 _control: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()
 _connected: WeakSet[dist.ProcessGroup] = WeakSet()
-_torch_default_group = dist.distributed_c10d._get_default_group
 
 unregistered: WeakSet[dist.ProcessGroupGloo] = WeakSet()
 """Groups that torch does not know of, whose ranks have to be freed after a fault too."""
@@ -38,22 +37,22 @@ def world(
             world_size=me.world_size,
             timeout=timeout or TIMEOUT,
         )
-        connect(_torch_default_group(), device)
+        connect(torch_compat.default_group(), device)
     assert dist.group.WORLD is not None
     return dist.group.WORLD
 
 
 def live() -> list[dist.ProcessGroup]:
     """This rank's groups, oldest first."""
-    return list(dist.distributed_c10d._world.pg_map) if dist.is_initialized() else []
+    return torch_compat.live_groups() if dist.is_initialized() else []
 
 
 def device_backend(group: dist.ProcessGroup) -> Any:
     """The group's NCCL, or another vendor's equivalent, if it has one."""
-    for device in group._device_types:
+    for device in torch_compat.devices_of(group):
         native = dist.Backend.default_device_backend_map.get(device.type, "gloo")
         if native not in ("gloo", "fake", "xla"):
-            backend = group._get_backend(device)
+            backend = torch_compat.backend_on(group, device)
             backend = getattr(backend, "wrapped_pg", backend)  # by torch's debug mode
             if backend.name() == native:
                 return backend
@@ -78,7 +77,7 @@ def connect(group: dist.ProcessGroup, device: torch.device) -> None:
 
 
 def store_of(group: dist.ProcessGroup, name: str) -> Store:
-    return PrefixStore(f"nbaccel/{name}", dist.distributed_c10d._get_process_group_store(group))
+    return PrefixStore(f"nbaccel/{name}", torch_compat.store_of(group))
 
 
 def make_on_demand(make: Callable[[], dist.ProcessGroup]) -> None:
@@ -92,9 +91,10 @@ def make_on_demand(make: Callable[[], dist.ProcessGroup]) -> None:
     def default_group() -> dist.ProcessGroup:
         if not dist.is_initialized() and os.getpid() == owner and topology.current().world_size > 1:
             return make()
-        return _torch_default_group()
+        group: dist.ProcessGroup = torch_compat.default_group()
+        return group
 
-    vars(dist.distributed_c10d)["_get_default_group"] = default_group
+    torch_compat.find_default_group_with(default_group)
 
 
 def control(device: torch.device) -> dist.ProcessGroup:
@@ -129,7 +129,7 @@ def backend_for(device: torch.device) -> str:
 
 def store(name: str) -> Store:
     """A corner of the store on which the ranks of the default group met."""
-    return PrefixStore(name, dist.distributed_c10d._get_default_store())
+    return PrefixStore(name, torch_compat.store_of(torch_compat.default_group()))
 
 
 def replace(fresh: Store, device: torch.device) -> None:
@@ -137,4 +137,4 @@ def replace(fresh: Store, device: torch.device) -> None:
     backend, rank, size = dist.get_backend_config(), dist.get_rank(), dist.get_world_size()
     dist.destroy_process_group()
     dist.init_process_group(backend, store=fresh, rank=rank, world_size=size, timeout=TIMEOUT)
-    connect(_torch_default_group(), device)
+    connect(torch_compat.default_group(), device)

@@ -1,12 +1,13 @@
 """What a prepared object turns into when it travels between the kernel and a rank."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+
+from nbaccel._runtime import torch_compat
 
 TRAVEL = "_nbaccel_travel"
 
@@ -42,10 +43,7 @@ def _inside(value: Any) -> Any:
         return value._nbaccel_plain()
     if issubclass(kind, DistributedDataParallel):
         return value.module
-    compiler = sys.modules.get("torch._dynamo.eval_frame")
-    if compiler is not None and issubclass(kind, compiler.OptimizedModule):
-        return value._orig_mod
-    return value
+    return torch_compat.uncompiled(value)
 
 
 def unwrap(model: Any, keep_compiled: bool) -> Any:

@@ -1,6 +1,5 @@
 """Frees a rank that is blocked in a collective."""
 
-import ctypes
 import os
 from contextlib import suppress
 from datetime import timedelta
@@ -8,7 +7,7 @@ from typing import Any
 
 import torch
 
-from nbaccel._runtime import device_queue, groups
+from nbaccel._runtime import device_queue, groups, torch_compat
 
 _UNUSED_TAG = 0x7E57AB1E
 _CPU = torch.device("cpu")
@@ -21,30 +20,20 @@ def release(device: torch.device) -> None:
     """Make every pending and future call on this rank's groups fail. For the side thread."""
     if not _log_levels and "TORCH_CPP_LOG_LEVEL" not in os.environ:
         # torch's threads would report each call that we break, with a page of C++ frames.
-        _log_levels.append(_set_native_log_level(_FATAL))
+        _log_levels.append(torch_compat.set_native_log_level(_FATAL))
     device_queue.abort(device)
     for backend in list(groups.unregistered):
         _close_connections(backend)
     for group in groups.live():
         with suppress(RuntimeError):  # it has no back end for the CPU
-            if (on_host := group._get_backend(_CPU)).name() == "gloo":
+            if (on_host := torch_compat.backend_on(group, _CPU)).name() == "gloo":
                 _close_connections(on_host)
 
 
 def restore_logging() -> None:
     """For when the groups that `release` broke are gone."""
     if _log_levels:
-        _set_native_log_level(_log_levels.pop())
-
-
-def _set_native_log_level(level: int) -> int:
-    """Returns the level before. torch offers only a variable, which it reads as it loads."""
-    try:
-        flag = ctypes.c_int.in_dll(ctypes.CDLL(torch._C.__file__), "FLAGS_caffe2_log_level")
-    except (OSError, ValueError):
-        return level
-    before, flag.value = flag.value, level
-    return before
+        torch_compat.set_native_log_level(_log_levels.pop())
 
 
 def _close_connections(backend: Any) -> None:

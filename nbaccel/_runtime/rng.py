@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from nbaccel._runtime import topology
+from nbaccel._runtime import topology, torch_compat
 
 HOST = ("python", "numpy", "torch")
 
@@ -36,8 +36,7 @@ def set_seed(seed: int, device_specific: bool = False, deterministic: bool = Fal
 
 def seed_xla(seed: int) -> None:
     """Seed this replica's TPU generator, which torch knows nothing of, if XLA has started."""
-    native = sys.modules.get("_XLAC")
-    if native is not None and native._xla_runtime_is_initialized():
+    if torch_compat.xla_has_started():
         _Xla.set_rng_state(torch.tensor(seed % 2**63), None)
 
 

@@ -17,7 +17,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from nbaccel._ipc.descriptors import anonymous_file
-from nbaccel._runtime import handoff, sources
+from nbaccel._runtime import handoff, sources, torch_compat
 from nbaccel._runtime.capacity import available_memory
 from nbaccel._runtime.devices import ADDRESSED
 from nbaccel._serialization import functions, memory, paths, reducers, unpacking
@@ -123,7 +123,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is torch.Tensor:
             return self._tensor(value)
         if kind is torch.UntypedStorage or kind is torch.TypedStorage:
-            data = memory.as_bytes(getattr(value, "_untyped_storage", value))
+            data = memory.as_bytes(torch_compat.untyped(value))
             return unpacking.storage, (data, getattr(value, "dtype", None))
         if kind is np.memmap and _is_whole_file(value):
             order = "F" if np.isfortran(value) else "C"

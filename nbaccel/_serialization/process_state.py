@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from nbaccel._runtime import rng
+from nbaccel._runtime import rng, torch_compat
 from nbaccel._serialization import overrides, preferences
 
 
@@ -127,8 +127,8 @@ _SETTINGS: dict[str, _Setting] = {
     "matmul": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
     "determinism": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
     "torch printing": (
-        lambda: dict(vars(torch._tensor_str.PRINT_OPTS)),
-        vars(torch._tensor_str.PRINT_OPTS).update,
+        lambda: dict(torch_compat.print_options()),
+        torch_compat.print_options().update,
     ),
     "numpy printing": (
         lambda: {k: v for k, v in np.get_printoptions().items() if type(v) in (bool, int, str)},

@@ -4,7 +4,6 @@ import functools
 import importlib
 import inspect
 import sys
-import weakref
 from collections.abc import Callable, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
@@ -12,6 +11,8 @@ from typing import Any
 import torch
 from torch.nn.utils import parametrize
 from torch.optim.lr_scheduler import LRScheduler
+
+from nbaccel._runtime import torch_compat
 
 _Cached = type(functools.lru_cache(len))
 
@@ -49,7 +50,7 @@ def reduce_wrapper(function: Any) -> Any:
     ):
         # By value, it would call a copy of the list of hooks that every optimizer's step runs.
         return _hooked_step, (vars(function)["__wrapped__"],)
-    if function.__globals__.get("__name__") == "torch._dynamo.eval_frame":
+    if function.__globals__.get("__name__") == torch_compat.COMPILER_WRAPPERS:
         context = inspect.getclosurevars(function).nonlocals.get("self")
         if callable(context) and "__wrapped__" in vars(function):
             return _decorated, (context, vars(function)["__wrapped__"])
@@ -84,26 +85,14 @@ def _single_dispatch(registry: Mapping[type, Any]) -> Any:
 def _fill_parametrized(module: Any, state: dict[str, Any]) -> None:
     """`weight_norm` and its kin give a module a class of its own, which refuses to be pickled."""
     module.__setstate__(state)
-    parametrize._inject_new_class(module)
-    for name in module.parametrizations:
-        parametrize._inject_property(module, name)
+    torch_compat.parametrize_again(module)
 
 
 def _fill_scheduler(scheduler: Any, state: dict[str, Any]) -> None:
     """A scheduler watches its optimizer's `step`, and warns when pickling has undone that."""
     vars(scheduler).update(state)
-    optimizer = state.get("optimizer")
-    if optimizer is None or hasattr(optimizer.step, "_wrapped_by_lr_sched"):
-        return
-    reference, plain = weakref.ref(optimizer), type(optimizer).step
-
-    @functools.wraps(plain)
-    def step(*args: Any, **kwargs: Any) -> Any:
-        vars(reference())["_opt_called"] = True
-        return plain(reference(), *args, **kwargs)
-
-    vars(step)["_wrapped_by_lr_sched"] = True
-    optimizer.step = step
+    if (optimizer := state.get("optimizer")) is not None:
+        torch_compat.watch_steps(optimizer)
 
 
 def _exception(kind: type[BaseException], args: tuple[Any, ...]) -> BaseException:

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import torch
 
 from nbaccel._ipc.descriptors import Descriptor
-from nbaccel._runtime import sources
+from nbaccel._runtime import sources, torch_compat
 from nbaccel._serialization import memory
 from nbaccel._serialization.payload import Payload
 from nbaccel._serialization.shared_objects import SharedObjects
@@ -179,9 +179,7 @@ def storage(data: torch.Tensor, dtype: torch.dtype | None) -> Any:
     untyped = data.untyped_storage()
     if data.numel() != untyped.nbytes():
         untyped = untyped[data.storage_offset() : data.storage_offset() + data.numel()]
-    if dtype is None:
-        return untyped
-    return torch.TypedStorage(wrap_storage=untyped, dtype=dtype, _internal=True)
+    return untyped if dtype is None else torch_compat.typed(untyped, dtype)
 
 
 def device(device_type: str) -> torch.device:

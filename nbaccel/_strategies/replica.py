@@ -18,13 +18,13 @@ from torch.optim import Optimizer
 from nbaccel._engine.models import Route
 from nbaccel._engine.options import DistributedDataParallelKwargs
 from nbaccel._engine.precision import Precision
-from nbaccel._runtime import collectives, nested, recovery
+from nbaccel._runtime import collectives, nested, recovery, torch_compat
 from nbaccel._runtime.communicator import Communicator
+from nbaccel._runtime.torch_compat import DDP_IGNORES
 from nbaccel._strategies import hooks
 from nbaccel.errors import ConfigError
 
 _NOT_FOR_TORCH = ("comm_hook", "comm_wrapper", "comm_state_option")
-_IGNORED = "_ddp_params_and_buffers_to_ignore"
 
 _newest: WeakValueDictionary[int, "Replica"] = WeakValueDictionary()
 
@@ -40,7 +40,7 @@ class _Entrance(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
-        setattr(self, _IGNORED, [f"model.{name}" for name in getattr(model, _IGNORED, ())])
+        setattr(self, DDP_IGNORES, [f"model.{name}" for name in getattr(model, DDP_IGNORES, ())])
 
     def forward(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return call(*args, **kwargs)
@@ -109,7 +109,7 @@ class Replica(Route):
             raise collectives.refuse("prepare()", name, "the ranks built different models.", rows)
 
     def _named(self) -> list[tuple[str, nn.Parameter]]:
-        ignored = getattr(self.model, _IGNORED, ())
+        ignored = getattr(self.model, DDP_IGNORES, ())
         named = [(name, p) for name, p in self.model.named_parameters() if name not in ignored]
         if lazy := [name for name, p in named if nn.parameter.is_lazy(p)]:
             raise ConfigError(f"{lazy[0]} has no shape yet. Run the model once before prepare().")
@@ -145,7 +145,7 @@ class Replica(Route):
     def _retire(self) -> None:
         """Take this reducer's hooks off the parameters."""
         if self.ddp is not None:
-            self.ddp._remove_autograd_hooks()
+            torch_compat.remove_autograd_hooks(self.ddp)
         self.ddp, self._accumulators, self._watched = None, [], 0
         self._passes = _Passes(arrivals=self._passes.arrivals)
 
@@ -192,13 +192,13 @@ class Replica(Route):
         if not torch.is_grad_enabled() or all(t.grad_fn is None for t in nested.tensors(result)):
             return result
         # DDP copies rank 0's buffers, which autograd may have saved by now.
-        with torch.autograd.grad_mode._unsafe_preserve_version_counter(tuple(self.model.buffers())):
+        with torch_compat.preserve_versions(tuple(self.model.buffers())):
             return self.forward(lambda: result)
 
     def _require_all_used(self) -> None:
         assert self.ddp is not None
         try:
-            self.ddp._check_reducer_finalized()
+            torch_compat.check_reducer_finalized(self.ddp)
         except RuntimeError as error:
             found = re.search(r"did not receive grad for rank \d+:([\d ]*)", str(error))
             names = [self._names[int(index)] for index in found[1].split()] if found else []
@@ -269,21 +269,23 @@ class Replica(Route):
         ddp = self.ddp
         if ddp is None or self._communicator.topology.world_size < 3 or ddp.static_graph:
             return None
-        ddp._has_rebuilt_buckets |= ddp.reducer._rebuild_buckets()
-        if not ddp._has_rebuilt_buckets or any(getattr(m, "sparse", 0) for m in ddp.modules()):
+        if torch_compat.bucket_rebuilder(ddp.reducer)():
+            torch_compat.set_rebuilt_buckets(ddp, True)
+        is_sparse = any(getattr(module, "sparse", False) for module in ddp.modules())
+        if is_sparse or not torch_compat.has_rebuilt_buckets(ddp):
             return None
         if self._order is None:  # Asking costs as much memory as the gradients.
             numbers = {id(parameter): number for number, parameter in enumerate(self._tracked)}
-            buckets = ddp.reducer._get_zeros_like_grad_buckets()
+            buckets = torch_compat.empty_buckets(ddp.reducer)
             self._order = [numbers[id(p)] for bucket in buckets for p in bucket.parameters()]
         return self._order
 
     def adopt_bucket_order(self, order: list[int] | None) -> None:
         """Have DDP see gradients arrive in `order` once, as it did in the run that was saved."""
         ddp = self.ddp
-        if ddp is None or ddp._has_rebuilt_buckets or len(order or ()) != len(self._tracked):
+        if ddp is None or ddp.find_unused_parameters or len(order or ()) != len(self._tracked):
             return
-        if ddp.find_unused_parameters or not all(p.requires_grad for p in self._tracked):
+        if torch_compat.has_rebuilt_buckets(ddp) or not all(p.requires_grad for p in self._tracked):
             return
         with torch.enable_grad():
             self.forward(lambda: None)

@@ -16,6 +16,7 @@ from nbaccel._bigmodel.weights import list_weights
 from nbaccel._engine.strategy import Context, Strategy
 from nbaccel._runtime import groups
 from nbaccel._runtime.communicator import TorchCommunicator
+from nbaccel._runtime.torch_compat import own_buffers
 from nbaccel._strategies import state, travel
 from nbaccel._strategies.shards import Stored
 from nbaccel.errors import ConfigError
@@ -53,7 +54,7 @@ class Sharding(Strategy):
             (nn.RMSNorm, nn.LayerNorm, nn.GroupNorm) if self.device.type == "cpu" else nn.RMSNorm
         )
         for module in model.modules():
-            if isinstance(module, kinds) or "running_mean" in module._buffers:
+            if isinstance(module, kinds) or "running_mean" in own_buffers(module):
                 module.register_forward_pre_hook(_like_weight)
 
     def clear(self) -> None:
@@ -62,7 +63,7 @@ class Sharding(Strategy):
 
 def has_statistics(module: nn.Module) -> bool:
     """Whether it is like batch norm, whose weights must have the type of its running mean."""
-    return module._buffers.get("running_mean") is not None
+    return own_buffers(module).get("running_mean") is not None
 
 
 def around_forward(model: nn.Module, context: Callable[[], AbstractContextManager[object]]) -> None:
@@ -96,7 +97,7 @@ def load_in_place(
 
 def _like_weight(norm: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
     weight = getattr(norm, "weight", None)
-    like = norm._buffers.get("running_mean") if weight is None else weight
+    like = own_buffers(norm).get("running_mean") if weight is None else weight
     if not args or like is None or like.dtype == torch.float32:
         return None
     return args[0].to(like.dtype), *args[1:]

@@ -14,7 +14,13 @@ import torch
 import torch.distributed as dist
 
 from nbaccel._protocol.messages import Snapshot
-from nbaccel._runtime import device_queue, flight_recorder, groups, sources, store_barrier
+from nbaccel._runtime import (
+    device_queue,
+    groups,
+    sources,
+    store_barrier,
+    torch_compat,
+)
 from nbaccel._runtime.flight_recorder import Calls, Operation
 from nbaccel._runtime.sources import Frame
 from nbaccel._worker import regrouping
@@ -152,7 +158,7 @@ def _cpu_time_of_others(thread: threading.Thread) -> float:
 
 def collective_counts() -> tuple[int, int]:
     """How many collectives gloo has started and finished, over all groups."""
-    status = flight_recorder.dump("fr", entries=False).get("pg_status", {}).values()
+    status = torch_compat.flight_record("fr", entries=False).get("pg_status", {}).values()
     return (
         sum(max(0, int(group["last_enqueued_collective"])) for group in status),
         sum(max(0, int(group["last_completed_collective"])) for group in status),

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from nbaccel._runtime import device_queue, groups
+from nbaccel._runtime import device_queue, groups, torch_compat
 from nbaccel._runtime.releasing import release, restore_logging
 
 
@@ -32,12 +32,12 @@ def _calls(group: Any) -> int:
     count = 0
     for backend in {id(each): each for each in _backends(group)}.values():
         with suppress(RuntimeError):
-            count += backend._get_sequence_number_for_group()
+            count += torch_compat.sequence_number(backend)
     return count
 
 
 def _backends(group: Any) -> list[Any]:
-    return [group._get_backend(device) for device in group._device_types]
+    return [torch_compat.backend_on(group, device) for device in torch_compat.devices_of(group)]
 
 
 def calls_made() -> int:
@@ -70,8 +70,8 @@ def rebuild(plan: Iterable[Group], device: torch.device, namespace: dict[str, An
     if dist.is_initialized():
         dist.destroy_process_group()
     restore_logging()
-    # Groups are named by this count, which an `init_process_group` that failed has moved on.
-    dist.distributed_c10d._world.group_count = 0
+    # Groups are named by a count, which an `init_process_group` that failed has moved on.
+    torch_compat.restart_group_names()
     successors: dict[int, Any] = {}
     for each in plan:
         backend = None if each.backend == "undefined" else each.backend
@@ -110,7 +110,7 @@ def replicated_modules(collect: bool = True) -> list[DistributedDataParallel]:
 
 def has_unfinished_step(module: DistributedDataParallel) -> bool:
     try:
-        module._check_reducer_finalized()
+        torch_compat.check_reducer_finalized(module)
     except RuntimeError:
         return True
     return False
@@ -118,9 +118,9 @@ def has_unfinished_step(module: DistributedDataParallel) -> bool:
 
 def _renew_reducer(module: Any, successors: Mapping[int, Any]) -> None:
     """A reducer keeps its group and its hook for life, so build another as unpickling would."""
-    hooks, module._comm_hooks = module._comm_hooks, []
-    module._remove_autograd_hooks()
-    module._has_rebuilt_buckets = False
+    hooks = torch_compat.take_comm_hooks(module)
+    torch_compat.remove_autograd_hooks(module)
+    torch_compat.set_rebuilt_buckets(module, False)
     module.require_backward_grad_sync = True
     DistributedDataParallel.__setstate__(
         module, {"process_group": successors[id(module.process_group)]}

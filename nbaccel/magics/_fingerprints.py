@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import xxhash
 
+from nbaccel._runtime import torch_compat
 from nbaccel._serialization.shared_objects import is_definition
 
 SMALL = 1 << 22
@@ -128,7 +129,7 @@ def _settings(layer: Any) -> Hashable:
 def _version(tensor: torch.Tensor) -> Hashable:
     if torch.nn.parameter.is_lazy(tensor):
         return None
-    return 0 if tensor.is_inference() else tensor._version, tensor.dtype
+    return 0 if tensor.is_inference() else torch_compat.version(tensor), tensor.dtype
 
 
 @dataclass

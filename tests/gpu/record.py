@@ -32,7 +32,7 @@ diagnosis.is_deadlock = listening
 """
 # Each kind of call once finished, and then once queued behind a slow kernel.
 CALLS = """
-from nbaccel._runtime import device_queue, flight_recorder
+from nbaccel._runtime import device_queue, torch_compat
 from tests.faults.recorded import encode
 def calls():
     dist.recv(full(0), 0) if rank() else dist.send(full(1), 1)
@@ -42,7 +42,7 @@ def calls():
     dist.broadcast(full(1, 3), 0)
     dist.all_to_all_single(full(0, 2), full(1, 2))
 calls(), torch.cuda.synchronize(), compute(2), calls()
-entries = flight_recorder.dump("nccl", entries=True, only_active=False)["entries"]
+entries = torch_compat.flight_record("nccl", entries=True, only_active=False)["entries"]
 record = encode([entries, device_queue.calls()])
 """
 

@@ -11,11 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from nbaccel._bigmodel.quantizing import linear_layers
 from nbaccel._bigmodel.weights import list_weights
-from nbaccel._runtime import nested
+from nbaccel._runtime import nested, torch_compat
 from nbaccel.errors import ConfigError
 
 
@@ -57,7 +56,8 @@ def _trace(
     autocast: bool,
     lora_rank: int | None,
 ) -> Trace:
-    fake, shared = _fake_mode(), _Ledger()
+    # Meta tensors would not do: autocast skips them, and they choose other kernels.
+    fake, shared = torch_compat.FakeTensorMode(allow_non_fake_inputs=True), _Ledger()
     stand_in = _stand_in(model, fake, dtype).train(train)
     with _explained(model), fake, torch.inference_mode(False), torch.set_grad_enabled(train):
         trained = _trained(stand_in, lora_rank) if train else []
@@ -75,11 +75,11 @@ def _trace(
     return Trace(tuple(shared.moments))
 
 
-class _Ledger(TorchDispatchMode):
+class _Ledger(torch_compat.TorchDispatchMode):  # type: ignore[misc]
     """Counts each storage from the operation that makes it until it is freed."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.moments: list[tuple[int, int]] = []
         self._sizes: dict[int, int] = {}
         self._activations = self._gradients = 0
@@ -107,13 +107,6 @@ class _Ledger(TorchDispatchMode):
 
     def _free(self, key: int) -> None:
         self._activations -= self._sizes.pop(key, 0)
-
-
-def _fake_mode() -> Any:
-    # Meta tensors would not do: autocast skips them, and they choose other kernels.
-    from torch._subclasses.fake_tensor import FakeTensorMode
-
-    return FakeTensorMode(allow_non_fake_inputs=True)
 
 
 def _stand_in(model: nn.Module, fake: Any, dtype: torch.dtype) -> nn.Module:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from nbaccel._runtime import torch_compat
 from nbaccel._strategies import shards
 from nbaccel._strategies.sharding import load_in_place
 from nbaccel._strategies.shards import Index, Shards, Stored
@@ -100,7 +101,7 @@ class Layout:
             vars(parameter)[_WRITE] = self.write  # Here, because a copy of a module loses it.
         for module in model.modules():
             vars(module)["_nbaccel_load"] = partial(load_in_place, module, _write)
-            if module._parameters:
+            if torch_compat.own_parameters(module):
                 module.register_load_state_dict_pre_hook(_write_own)
 
     def gradient_norm(self) -> Tensor:

@@ -18,7 +18,7 @@ from nbaccel._engine import models
 from nbaccel._engine.options import DistributedType
 from nbaccel._engine.precision import Precision
 from nbaccel._engine.strategy import Context, Parts
-from nbaccel._runtime import handoff
+from nbaccel._runtime import handoff, torch_compat
 from nbaccel._runtime.communicator import Communicator
 from nbaccel._strategies import shards, state, travel
 from nbaccel._strategies.deepspeed import config, partitions
@@ -322,7 +322,7 @@ def _groups(optimizer: Any) -> list[partitions.Group]:
 def _tidy(_module: nn.Module, copy: nn.Module) -> None:
     for name in [name for name in vars(copy) if name.startswith(_LATER_ATTRIBUTES)]:
         del vars(copy)[name]
-    vars(copy)["_parameters"] = dict(dict.items(copy._parameters))
+    vars(copy)[torch_compat.PARAMETERS] = dict(dict.items(torch_compat.own_parameters(copy)))
 
 
 def _converted(buffer: Tensor, dtype: torch.dtype) -> tuple[Any, ...]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from nbaccel._bigmodel.weights import Weight, list_weights
+from nbaccel._runtime import torch_compat
 from nbaccel._runtime.communicator import Communicator
 from nbaccel._strategies.shards import is_dtensor, local
 from nbaccel.errors import ConfigError
@@ -63,7 +64,8 @@ class Filler:
             return
         for weight in (weight for weight in self._empty if weight.tensor.is_meta):
             _allocate(weight, home if is_dtensor(weight.tensor) else self._communicator.device)
-        self._model._apply(lambda tensor: tensor)  # FSDP then takes up the new parameters.
+        # FSDP then takes up the new parameters.
+        torch_compat.apply_to_tensors(self._model, lambda tensor: tensor)
         self._check = self._model.register_forward_pre_hook(self._require_values, prepend=True)
 
     def _require_values(self, *_: object) -> None:

@@ -29,7 +29,7 @@ from nbaccel._engine import models
 from nbaccel._engine.options import DistributedType
 from nbaccel._engine.precision import Precision
 from nbaccel._engine.strategy import Context
-from nbaccel._runtime import handoff, nested, recovery
+from nbaccel._runtime import handoff, nested, recovery, torch_compat
 from nbaccel._runtime.communicator import Communicator
 from nbaccel._strategies import shards, state, travel
 from nbaccel._strategies.fsdp import activations, blocks, filling, plugin
@@ -251,7 +251,7 @@ def _without_views(_module: nn.Module, _inputs: Any, output: Any) -> Any:
 
 
 def _is_tracked_view(leaf: Any) -> bool:
-    return isinstance(leaf, Tensor) and leaf.requires_grad and leaf._is_view()
+    return isinstance(leaf, Tensor) and leaf.requires_grad and torch_compat.is_view(leaf)
 
 
 def _reshard(module: nn.Module, _copy: nn.Module) -> None:

@@ -1,13 +1,13 @@
 """Counts a machine's TPU cores and decides how to use them, without loading torch_xla."""
 
 import os
-import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
 from nbaccel._config.settings import Settings
+from nbaccel._runtime import torch_compat
 from nbaccel.errors import ConfigError
 
 _PCI = Path("/sys/bus/pci/devices")
@@ -85,18 +85,13 @@ def require_library() -> None:
 
 def require_free() -> None:
     """Refuse to start ranks from a process that has the TPU: only one process can have a chip."""
-    if runtime_has_started() or _has_device_open():
+    if torch_compat.xla_has_started() or _has_device_open():
         raise ConfigError(
             "This kernel holds the TPU, so the ranks cannot have it. Making an Accelerator, "
             "calling torch_xla.device(), moving a tensor to 'xla' and using JAX all take it for "
             "good. Restart the kernel, and do those only inside the function that you launch or "
             "in %%distributed cells."
         )
-
-
-def runtime_has_started() -> bool:
-    native = sys.modules.get("_XLAC")
-    return native is not None and bool(native._xla_runtime_is_initialized())
 
 
 def _has_device_open() -> bool:

@@ -12,7 +12,7 @@ from nbaccel._bigmodel.weights import list_weights
 from nbaccel._config.settings import Settings
 from nbaccel._engine.options import DistributedType, InitProcessGroupKwargs
 from nbaccel._engine.strategy import Context, Strategy
-from nbaccel._runtime import handoff, nested, recovery, topology
+from nbaccel._runtime import handoff, nested, recovery, topology, torch_compat
 from nbaccel._runtime.communicator import Alone, Communicator
 from nbaccel._strategies import shards, state
 from nbaccel._strategies.xla import chips, replicas
@@ -91,7 +91,7 @@ class Xla(Strategy):
 
 def _connect() -> Communicator:
     chips.require_library()
-    if not chips.runtime_has_started():
+    if not torch_compat.xla_has_started():
         _start_alone()
     import torch_xla
 

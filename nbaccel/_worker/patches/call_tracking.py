@@ -16,14 +16,15 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 import torch.distributed as dist
 
-from nbaccel._runtime import device_queue, groups, store_barrier
+from nbaccel._runtime import device_queue, groups, store_barrier, torch_compat
 
 _COLLECTIVES = (
     *("allreduce", "allreduce_coalesced", "broadcast", "reduce", "gather", "scatter", "barrier"),
-    *("allgather", "_allgather_base", "allgather_coalesced", "allgather_into_tensor_coalesced"),
-    *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_tensor_coalesced"),
+    *("allgather", "allgather_coalesced", "allgather_into_tensor_coalesced"),
+    *("reduce_scatter", "reduce_scatter_tensor_coalesced"),
     *("alltoall", "alltoall_base", "monitored_barrier", "recv_anysource"),
     *("all_gather_single", "reduce_scatter_single", "all_to_all_single"),
+    *torch_compat.FLAT_COLLECTIVES,
 )
 _MOST_UNAWAITED = 4096
 
@@ -53,10 +54,11 @@ def install() -> None:
         _wrap(dist.ProcessGroup, name, _launch)
     _wrap(dist.ProcessGroup, "send", _transfer)
     _wrap(dist.ProcessGroup, "recv", _transfer)
-    _wrap(dist.ProcessGroup, "_start_coalescing", _start_batch)
-    _wrap(dist.ProcessGroup, "_end_coalescing", _end_batch)
+    start, end = torch_compat.coalescing_methods()
+    _wrap(dist.ProcessGroup, start, _start_batch)
+    _wrap(dist.ProcessGroup, end, _end_batch)
     _wrap(dist.Work, "wait", _await_work)
-    _wrap(torch._C.Future, "wait", _await_future)
+    _wrap(torch.Future, "wait", _await_future)
 
 
 def _wrap(owner: type, name: str, around: Callable[..., Any]) -> None:
@@ -74,7 +76,7 @@ def _launch(method: Any, /, *args: Any, **kwargs: Any) -> Any:
     global _overlap_ns, _stream
     work = method(*args, **kwargs)
     callers.add(threading.get_ident())
-    in_backward = torch._C._current_graph_task_id() != -1
+    in_backward = torch_compat.graph_task_id() != -1
     if torch.cuda.is_initialized():
         before, _stream = _stream, torch.accelerator.current_stream().stream_id
         if _unawaited or in_backward or before != _stream:
@@ -150,5 +152,5 @@ def runs_in_order(since_ns: int) -> bool:
 
 def has_unawaited_call(since_ns: int) -> bool:
     """Whether an `async_op=True` call made since then has not been waited for."""
-    functional = torch._C._distributed_c10d._get_work_registry_size()
+    functional = torch_compat.unawaited_functional_calls()
     return bool(functional) or any(each.time_ns >= since_ns for each in [*_unawaited.values()])

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from nbaccel._job.job import Supervisor
+from nbaccel._runtime import torch_compat
 from nbaccel._serialization import unpacking
 from nbaccel._serialization.packing import ToRanks
 from nbaccel._serialization.shared_objects import SharedObjects, is_definition
@@ -17,7 +18,7 @@ from nbaccel.magics._tasks.receiving import Change, Receive, update_layer, updat
 
 # What two objects commonly share without its having a name of its own.
 _PARTS = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer, torch.utils.data.Dataset)
-_LAYER_PARTS = ("_parameters", "_buffers", "_modules", "config")
+_LAYER_PARTS = (*torch_compat.MODULE_TABLES, "config")
 _CONSTANTS = (ModuleType, str, int, float)
 
 
