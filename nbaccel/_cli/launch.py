@@ -1,11 +1,11 @@
 """`nbaccel launch`: checks what is asked for, then runs a script, a module or a notebook."""
 
-import functools
 import os
 import shutil
 import sys
 import warnings
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,8 @@ import click
 from nbaccel._cli import flags
 from nbaccel._config.resolve import Explained
 from nbaccel._config.settings import Settings
-from nbaccel._runtime import slurm
+from nbaccel._protocol.script import Command, Kind
+from nbaccel._runtime import logs, slurm
 from nbaccel.errors import ConfigError
 
 
@@ -39,6 +40,7 @@ def launch(
 
     Everything after TARGET is the script's own. Flags may be spelt with hyphens or underscores.
     """
+    logs.configure()
     kind = _kind(target, module, no_python)
     explained = flags.explain(given)
     _check_allocation(explained)
@@ -47,22 +49,29 @@ def launch(
         os.environ["OMP_NUM_THREADS"] = str(num_cpu_threads_per_process)
 
     # These import torch, which a mistake in the flags should not have to wait for.
-    from nbaccel._cli import hardware, job, script
+    from nbaccel._cli import attempts
+    from nbaccel._host import script
+    from nbaccel._runtime import devices
 
-    if given["multi_gpu"]:
-        hardware.require_gpus()
-    start: job.Start
-    if kind == "notebook":
-        from nbaccel._cli import notebook
+    if given["multi_gpu"] and not devices.detect().indices:
+        raise ConfigError(
+            "--multi_gpu was given, but torch sees no GPU here. "
+            "For several ranks on the CPU, use --cpu --num_processes N."
+        )
+    if kind is None:
+        from nbaccel._host import notebook
 
-        start = functools.partial(notebook.Run, notebook.load(Path(target), arguments), settings)
+        start = partial(notebook.NotebookHost, notebook.load(Path(target), arguments), settings)
+        program = attempts.Program(start, 1, notebook.hold_port)
     else:
-        command = script.Command(kind, target, arguments)
-        start = functools.partial(script.Run, command, hardware.share(settings))
-    sys.exit(job.run(start, settings))
+        layout = script.lay_out(settings)
+        run = partial(script.ScriptHost, Command(kind, target, arguments), layout)
+        program = attempts.Program(run, layout.processes)
+    sys.exit(attempts.run(program, settings))
 
 
-def _kind(target: str, module: bool, no_python: bool) -> str:
+def _kind(target: str, module: bool, no_python: bool) -> Kind | None:
+    """`None` for a notebook."""
     if module and no_python:
         raise ConfigError("--module and --no_python cannot be used together.")
     if module:
@@ -75,7 +84,7 @@ def _kind(target: str, module: bool, no_python: bool) -> str:
         return "program"
     if not os.path.isfile(target):
         raise ConfigError(f"{target}: no such file. For a module, use -m.")
-    return "notebook" if target.lower().endswith(".ipynb") else "script"
+    return None if target.lower().endswith(".ipynb") else "script"
 
 
 def _check_allocation(explained: Explained) -> None:

@@ -5,45 +5,14 @@ import getpass
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 from nbaccel._protocol.messages import Ask
 
 
-class Keyboard:
-    """Counts interrupts, so that none lands in the middle of a message."""
-
-    def __init__(self) -> None:
-        self.interrupts = 0
-
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        with _handling(self._count):
-            yield
-
-    def interruptible(self) -> AbstractContextManager[None]:
-        """For long work in the kernel itself, which may stop anywhere."""
-        return _handling(signal.default_int_handler)
-
-    def _count(self, *_: Any) -> None:
-        self.interrupts += 1
-
-    def answer(self, question: Ask, label: str) -> str | None:
-        """What the user types; `None` if nobody can, or if they interrupt instead."""
-        read = getpass.getpass if question.password else builtins.input
-        try:
-            with self.interruptible():
-                return read(label + question.prompt)
-        except KeyboardInterrupt:
-            self.interrupts += 1
-        except (EOFError, OSError, NotImplementedError):
-            pass
-        return None
-
-
 @contextmanager
-def _handling(handler: Any) -> Iterator[None]:
+def on_interrupt(handler: Any) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield  # signals go to the main thread alone
         return
@@ -52,3 +21,16 @@ def _handling(handler: Any) -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGINT, signal.default_int_handler if previous is None else previous)
+
+
+def interruptible() -> AbstractContextManager[None]:
+    """For long work in the kernel itself, which may stop anywhere."""
+    return on_interrupt(signal.default_int_handler)
+
+
+def answer(question: Ask, label: str) -> str | None:
+    """What the user types; `None` if nobody can."""
+    read = getpass.getpass if question.password else builtins.input
+    with suppress(EOFError, OSError, NotImplementedError), interruptible():
+        return read(label + question.prompt)
+    return None

@@ -3,18 +3,19 @@
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 from weakref import WeakSet
 
 import torch
 
 from nbaccel._display import surface
-from nbaccel._driver import arguments
+from nbaccel._driver import arguments, foreground
+from nbaccel._driver.workers import WorkerGroup
 from nbaccel._host import plan
-from nbaccel._host.local import WorkerGroup
 from nbaccel._host.plan import Plan
-from nbaccel._job import blame, job
-from nbaccel._rendezvous import nodes
+from nbaccel._job import reports
+from nbaccel._job.restarts import with_restarts
 from nbaccel._runtime.topology import name_ranks
 from nbaccel._serialization import unpacking
 from nbaccel._serialization.packing import ToRanks
@@ -138,16 +139,17 @@ class Launch:
         shared = SharedObjects()
         payload = _pack(function, args, kwargs, shared)
         allowed = self.plan.settings.max_restarts
-        for restarts in range(allowed + 1):
-            try:
-                returned = self._attempt(payload, shared, restarts)
-                break
-            except (RankError, DeadlockError) as error:
-                if restarts == allowed:
-                    tries = f"All {allowed + 1} attempts failed; this was the last."
-                    raise blame.extend(error, tries) if allowed else error  # noqa: B904
-                cause = str(error).splitlines()[0]
-                surface.current().note(f"Restart {restarts + 1} of {allowed}, after: {cause}")
+
+        def announce(restart: int, error: Exception) -> None:
+            cause = str(error).splitlines()[0]
+            surface.current().note(f"Restart {restart} of {allowed}, after: {cause}")
+
+        try:
+            returned = with_restarts(partial(self._attempt, payload, shared), allowed, announce)
+        except (RankError, DeadlockError) as error:
+            if allowed:
+                reports.extend(error, f"All {allowed + 1} attempts failed; this was the last.")
+            raise
         values = [_open(each, rank, shared) for rank, each in returned.items()]
         if all(value is None for value in values):
             _mention_lost_training(returned, shared)
@@ -156,10 +158,9 @@ class Launch:
     def _attempt(
         self, payload: Payload, shared: SharedObjects, restarts: int
     ) -> dict[int, Returned]:
-        meeting = nodes.meet(self.plan.settings, self.plan.ranks, self.run_id, self.elect)
-        group = WorkerGroup(replace(self.plan, restarts=restarts), meeting, shared)
+        group = WorkerGroup(replace(self.plan, restarts=restarts), shared, self.run_id, self.elect)
         try:
-            with job.attend(group, prefix_template=self.prefix_template) as cell:
+            with foreground.attend(group, prefix_template=self.prefix_template) as cell:
                 wanted = group.ranks if self.all_results else group.ranks[:1]
                 tasks = {rank: Call(payload, rank in wanted) for rank in group.ranks}
                 try:
@@ -167,12 +168,12 @@ class Launch:
                     returned = self._wanted_results(cell, values)
                 except (NbaccelError, KeyboardInterrupt) as error:
                     if damage := _damage(group):
-                        blame.extend(error, damage)
-                    if busy := [h.rank for h in group.handles if h.busy and h.ready]:
-                        blame.extend(error, f"Still busy, and being ended: {name_ranks(busy)}.")
-                    group.abandon(cell.view.handle)
+                        reports.extend(error, damage)
+                    if busy := [state.rank for state in group.busy if state.ready]:
+                        reports.extend(error, f"Still busy, and being ended: {name_ranks(busy)}.")
+                    cell.drive(group.abandon())
                     raise
-                if killed := cell.stop():
+                if killed := cell.drive(group.stop()):
                     cell.view.note(
                         f"Ended {name_ranks(killed)}, which had returned but was kept from "
                         "exiting by a thread or an exit handler."
@@ -183,7 +184,7 @@ class Launch:
         return returned
 
     def _wanted_results(
-        self, cell: job.Supervisor, values: Mapping[int, Returned | None]
+        self, cell: foreground.Foreground, values: Mapping[int, Returned | None]
     ) -> dict[int, Returned]:
         """The first is the launch's result. After a caught interrupt it may not be rank 0's."""
         group = cell.group
@@ -193,7 +194,7 @@ class Launch:
             if group[first].device.damaged and returned[first].payload:
                 whole = (r for r in returned if returned[r].payload and not group[r].device.damaged)
                 if (first := next(whole, -1)) < 0:
-                    raise blame.interruption("no rank returned a result that can be trusted.")
+                    raise reports.interruption("no rank returned a result that can be trusted.")
                 note += f" This is the result of rank {first}."
             others = {r: replace(each, payload=None) for r, each in returned.items() if r != first}
             returned = {first: returned[first], **others}
@@ -203,7 +204,7 @@ class Launch:
 
 
 def _damage(group: WorkerGroup) -> str:
-    return blame.damage({h.rank: h.device for h in group.handles if h.death is None})
+    return reports.damage({s.rank: s.device for s in group.states if s.death is None})
 
 
 def _pack(

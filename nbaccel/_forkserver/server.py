@@ -2,6 +2,8 @@
 
 import gc
 import importlib
+import logging
+import logging.handlers
 import os
 import pickle
 import select
@@ -19,6 +21,8 @@ from nbaccel._ipc.descriptors import Descriptor
 from nbaccel._protocol.forkserver import Fork, KernelState, Preload
 from nbaccel._runtime import sources
 from nbaccel._serialization import inventory
+
+_log = logging.getLogger("nbaccel.forkserver")
 
 # A library that reads one of these as it loads must load in the ranks.
 _RANK_VARIABLES = frozenset(
@@ -49,6 +53,12 @@ class _Server:
         self._unsafe: set[str] = set()
         self._checks_each_package, self._has_gpus = False, True
         self._freshness = Freshness()
+        # It has no output of its own, so the kernel is given its log with each worker.
+        self._records = logging.handlers.BufferingHandler(capacity=1000)
+        _log.addHandler(self._records)
+        _log.setLevel(logging.DEBUG)
+        _log.propagate = False
+        _log.debug("started")
         gc.disable()
         with self._freshness.watch():
             import torch
@@ -136,6 +146,7 @@ class _Server:
     def _import_packages(self, packages: Mapping[str, list[str]], progress: int) -> bool:
         """Whether this process is still fit to fork. If not, `progress` names the package."""
         for package, names in packages.items():
+            _log.debug("importing %s", package)
             os.pwrite(progress, package.encode().ljust(256), 0)
             if not self._import_safely(names):
                 return False
@@ -153,6 +164,7 @@ class _Server:
     def _learn_from(self, culprit: str) -> None:
         """For the copy that takes over. Without a `culprit`, any of the packages may be it."""
         if culprit:
+            _log.debug("%s is not safe to fork, so each rank will import it", culprit)
             self._unsafe.add(culprit)
         else:
             # The driver may fail for reasons of its own, and then no import is to blame.
@@ -196,9 +208,11 @@ class _Server:
             with suppress(ConnectionError):  # somebody has killed it
                 channel.send(request.wiring)
                 break
+        _log.debug("forked process %d", pid)
         self._children[pid] = Channel(request.status)
         with suppress(OSError):
-            self._children[pid].send(pid)
+            self._children[pid].send((pid, self._records.buffer))
+        self._records.flush()
 
     def _dismiss_spares(self) -> None:
         while self._spares:

@@ -1,125 +1,136 @@
-"""A running set of ranks. The launcher uses one for a call, and the magic keeps one."""
+"""This machine's workers: forked or spawned processes that take tasks."""
 
+import codecs
+import logging
+import os
 import select
-import threading
-import time
-from collections.abc import Callable
+import signal
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 
 import psutil
 
 from nbaccel._host import processes
 from nbaccel._host.plan import Plan
-from nbaccel._job.rank_state import Handle, Show
-from nbaccel._protocol.messages import Done, Stop
+from nbaccel._host.processes import Process, RankLines
+from nbaccel._ipc.wiring import DUMP_STACK
+from nbaccel._protocol.messages import Exited, StackDump, Stopped
 from nbaccel._protocol.setup import Setup
 from nbaccel._rendezvous.store import Meeting
+from nbaccel._runtime.events import Output
+from nbaccel._runtime.sources import Frame
 from nbaccel._serialization import inventory, process_state
-from nbaccel._serialization.shared_objects import SharedObjects
-from nbaccel._worker.rank import Rank
 
-_IDLE_SECONDS = 5.0
-"""How long a rank that is asked to stop may do nothing at all before it is killed."""
-_GRACE_SECONDS = 10.0
-"""How long the `finally` blocks of a failed launch may go on behind the user's back."""
+_log = logging.getLogger("nbaccel.host")
 
-_lingering: list[threading.Thread] = []
+_MOST_MESSAGES = 200
+"""Read from one rank at a time, so that a flood does not starve the others."""
 
 
-def _ignore(_rank: int, _event: object) -> None:
-    pass
+class _Connection:
+    """Reads one rank's channel and its two streams."""
+
+    def __init__(self, process: Process, lines: RankLines) -> None:
+        self.process, self.channel, self.is_open = process, lines.channel, True
+        self.dump: tuple[Frame, ...] | None = None
+        """While a stack is awaited, as much of it as had been written at the last look."""
+        decoder = codecs.getincrementaldecoder("utf-8")
+        self.pipes = {
+            "stdout": (lines.stdout, decoder("replace")),
+            "stderr": (lines.stderr, decoder("replace")),
+        }
+
+    def read(self) -> Iterator[object]:
+        yield from self._read_output()
+        for _ in range(_MOST_MESSAGES):
+            if not (self.is_open and self.channel.ready()):
+                return
+            try:
+                message = self.channel.receive()
+            except (EOFError, OSError):
+                message = Exited(self.process.exit_code(1), self.process.dumped_stack())
+                self.process.kill()  # its DataLoader workers
+            self.is_open = not isinstance(message, Exited | Stopped)
+            yield from self._read_output()  # what it printed before the message comes before it
+            yield message
+
+    def _read_output(self) -> Iterator[Output]:
+        for stream, (pipe, decoder) in list(self.pipes.items()):
+            with suppress(BlockingIOError):
+                data = os.read(pipe.fileno(), 1 << 20)
+                if text := decoder.decode(data, final=not data):
+                    yield Output("stderr" if stream == "stderr" else "stdout", text)
+                if not data:
+                    del self.pipes[stream]
+
+    def read_dump(self) -> Iterator[StackDump]:
+        """It is written line by line, so it is whole once it has stopped growing."""
+        if self.dump is not None:
+            before, self.dump = self.dump, self.process.dumped_stack()
+            if before and before == self.dump:
+                self.dump = None
+                yield StackDump(before)
 
 
-class WorkerGroup:
-    """Starts this machine's ranks. It does not wait for them: tasks queue until they are ready."""
+class LocalHost:
+    """A `Host`. It does not wait for its ranks: messages queue until they are ready."""
 
-    def __init__(self, plan: Plan, meeting: Meeting, shared: SharedObjects) -> None:
-        self.plan, self.meeting, self.shared = plan, meeting, shared
-        self.handles: list[Handle] = []
-        self.lingers = False
-        """Whether a background thread has taken the group over, to close it."""
-        self._processes: list[processes.Process] = []
-        try:
-            self._start()
-        except BaseException:
-            self.close()
-            raise
-
-    def _start(self) -> None:
-        plan, meeting = self.plan, self.meeting
-        while _lingering and plan.devices.type != "cpu":
-            _lingering.pop().join()  # they hold the devices
+    def __init__(self, plan: Plan, meeting: Meeting) -> None:
         now, randomness = process_state.capture(), process_state.capture_randomness()
         own_modules = inventory.take().own
         variables = [plan.variables(index, meeting) for index in range(plan.processes)]
-        environments = [{**now.environment, **each} for each in variables]
-        self._processes = processes.start(environments, plan.ranks_each)
-        for index, process in enumerate(self._processes):
-            first = meeting.first_rank + len(self.handles)
-            handles = [
-                Handle(first + i, process, rank_lines) for i, rank_lines in enumerate(process.lines)
-            ]
-            self.handles += handles
-            placement = plan.placement(index, meeting)
-            own = variables[index]
-            handles[0].send(
-                Setup(placement, meeting.address, plan.threads, now, randomness, own, own_modules)
-            )
-        if not plan.ranks_are_known:
-            self._ask_for_ranks()
-
-    def _ask_for_ranks(self) -> None:
-        for handle in self.handles:
-            handle.begin(_WhoAreYou())
-        while any(h.busy for h in self.handles) and all(h.alive for h in self.handles):
-            self.pump(None, 0.1)
-        if all(isinstance(handle.outcome, Done) for handle in self.handles):
-            for handle in self.handles:
-                assert isinstance(handle.outcome, Done)
-                handle.rank = handle.outcome.value
-            self.handles.sort(key=lambda handle: handle.rank)
+        # The next launch needs the device's memory, but need not wait for the CPU's.
+        self._awaits_exit = plan.devices.type != "cpu"
+        self._processes = processes.start(
+            [{**now.environment, **each} for each in variables], plan.ranks_each
+        )
+        connections = (_Connection(each, lines) for each in self._processes for lines in each.lines)
+        self._connections = dict(enumerate(connections, meeting.first_rank))
+        for index, own in enumerate(variables):
+            rank, where = self.ranks[index * plan.ranks_each], plan.placement(index, meeting)
+            _log.debug("rank %d is process %d", rank, self.pid(rank))
+            setup = Setup(where, meeting.address, plan.threads, now, randomness, own, own_modules)
+            self.send(rank, setup)
 
     @property
     def ranks(self) -> list[int]:
-        return [handle.rank for handle in self.handles]
+        return sorted(self._connections)
 
-    @property
-    def free_ranks(self) -> list[int]:
-        return [handle.rank for handle in self.handles if handle.alive and not handle.busy]
+    def renumber(self, new: Mapping[int, int]) -> None:
+        self._connections = {new[rank]: each for rank, each in self._connections.items()}
 
-    def __getitem__(self, rank: int) -> Handle:
-        return self.handles[rank - self.handles[0].rank]
+    def pid(self, rank: int) -> int:
+        return self._connections[rank].process.pid
 
-    def pump(self, show: Show | None, seconds: float) -> None:
-        """Wait up to `seconds` for news and take it in. Without `show`, output is kept back."""
+    def send(self, rank: int, message: object) -> None:
+        with suppress(OSError):
+            self._connections[rank].channel.send(message)
+
+    def receive(self, seconds: float) -> list[tuple[int, object]]:
+        connections = {rank: each for rank, each in self._connections.items() if each.is_open}
         poller, owners = select.poll(), {}
-        for handle in self.handles:
-            for number in handle.descriptors()[: None if show else 1]:
+        for rank, each in connections.items():
+            for number in (each.channel.fileno(), *(p.fileno() for p, _ in each.pipes.values())):
                 poller.register(number, select.POLLIN)
-                owners[number] = handle
-        for handle in dict.fromkeys(owners[number] for number, _ in poller.poll(seconds * 1000)):
-            handle.read(show or handle.keep_back)
+                owners[number] = rank
+        woken = dict.fromkeys(owners[number] for number, _ in poller.poll(seconds * 1000))
+        news = [(rank, message) for rank in woken for message in connections[rank].read()]
+        return news + [(r, dump) for r, each in connections.items() for dump in each.read_dump()]
 
-    def stop(self, show: Show, keep_waiting: Callable[[], bool]) -> list[int]:
-        """Let the ranks end as programs do. Returns those that had to be killed instead."""
-        try:
-            for handle in self.handles:
-                if handle.busy:
-                    handle.process.kill()
-                handle.send(Stop())
-            activity, moved_at = None, time.monotonic()
-            while not self._has_ended() and keep_waiting():
-                self.pump(show, 0.05)
-                if time.monotonic() - moved_at > (_IDLE_SECONDS if activity else 0.5):
-                    if activity == (activity := self._activity()):
-                        break
-                    moved_at = time.monotonic()
-            return [handle.rank for handle in self.handles if handle.alive]
-        finally:
-            self.close()
+    def request_stack(self, rank: int) -> None:
+        connection = self._connections[rank]
+        connection.dump = ()
+        connection.process.forget_stack()
+        connection.process.signal(DUMP_STACK)
 
-    def _activity(self) -> list[int]:
+    def signal(self, rank: int, number: int, children: bool = False) -> None:
+        process = self._connections[rank].process
+        if number == signal.SIGKILL:
+            process.kill()
+        else:
+            process.signal(number, children)
+
+    def activity(self) -> list[int]:
         """Numbers that move while the ranks compute or write, and not while they sleep."""
         numbers = [0]
         for process in self._processes:
@@ -128,48 +139,11 @@ class WorkerGroup:
                 numbers += [int(sum(watched.cpu_times())), watched.io_counters().write_chars >> 16]
         return numbers
 
-    def abandon(self, show: Show) -> None:
-        """End the ranks after a failure. Those that are cleaning up finish in the background."""
-        self.meeting.close()
-        for handle in self.handles:
-            if handle.busy and not (handle.snapshots and handle.snapshots[-1].interrupted):
-                handle.process.kill()
-            handle.send(Stop())
-        self.wait(show, 0.3, self._has_ended)
-        if not self._has_ended():
-            self.lingers = True
-            thread = threading.Thread(target=self._linger, name="nbaccel cleanup", daemon=True)
-            _lingering[:] = [*filter(threading.Thread.is_alive, _lingering), thread]
-            thread.start()
-
-    def wait(self, show: Show | None, seconds: float, until: Callable[[], bool]) -> None:
-        deadline = time.monotonic() + seconds
-        while not until() and time.monotonic() < deadline:
-            self.pump(show, 0.05)
-
-    def _has_ended(self) -> bool:
-        return not any(handle.alive for handle in self.handles)
-
-    def _linger(self) -> None:
-        try:
-            self.wait(_ignore, _GRACE_SECONDS, self._has_ended)
-        finally:
-            self.close()
-
     def close(self) -> None:
-        """Kill whatever is left, at once."""
         for process in self._processes:
             process.kill()
         for process in self._processes:
-            # The next launch needs the device's memory, but need not wait for the CPU's.
-            process.close(wait=self.plan.devices.type != "cpu")
-        for handle in self.handles:
-            handle.stopped, handle.busy = True, False
+            process.close(wait=self._awaits_exit)
+        for connection in self._connections.values():
+            connection.is_open = False
         self._processes = []
-        self.meeting.close()
-
-
-@dataclass(frozen=True)
-class _WhoAreYou:
-    def run(self, rank: Rank, /) -> int:
-        return rank.topology.rank

@@ -20,9 +20,10 @@ from nbaccel.errors import ConfigError
 
 _MOST_RANKS = 64
 """On one machine, unless it has more cores than this."""
+FLIGHT_RECORDER = {"TORCH_FR_BUFFER_SIZE": "2000"}
+"""Deadlocks are told from torch's record of collectives, which some releases keep only if asked."""
 _DEFAULTS = {
-    # Deadlocks are told from torch's record of collectives, which some releases keep only if asked.
-    "TORCH_FR_BUFFER_SIZE": "2000",
+    **FLIGHT_RECORDER,
     # Otherwise torch's watchdog ends a rank, and its variables, after an error on any GPU.
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
@@ -30,6 +31,14 @@ _DEFAULTS = {
     # Otherwise it polls the store, and prints C++ traces when that has been closed.
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
 }
+
+
+def threads_each(ranks: int) -> int:
+    """A rank's share of this process's threads, unless the user has said how many."""
+    chosen = os.environ.get("OMP_NUM_THREADS", "")
+    if chosen.isdigit() and int(chosen):
+        return int(chosen)
+    return max(1, torch.get_num_threads() // ranks)
 
 
 @dataclass(frozen=True)
@@ -56,34 +65,22 @@ class Plan:
 
     @property
     def threads(self) -> int:
-        """A rank's share of the kernel's threads, unless the user has said how many."""
-        chosen = os.environ.get("OMP_NUM_THREADS", "")
-        if chosen.isdigit() and int(chosen):
-            return int(chosen)
-        return max(1, torch.get_num_threads() // self.ranks)
-
-    def topology(self, process: int, meeting: Meeting) -> Topology:
-        return Topology(meeting.first_rank + process, meeting.world_size, process, self.ranks)
+        return threads_each(self.ranks)
 
     def placement(self, process: int, meeting: Meeting) -> Placement:
-        return _OneRank(self.topology(process, meeting), self.devices.for_rank(process))
+        return _OneRank(meeting.topology(process, self.ranks), self.devices.for_rank(process))
 
     def variables(self, process: int, meeting: Meeting) -> dict[str, str]:
         """The environment variables in which a process differs from the kernel."""
         settings = replace(self.settings, num_processes=meeting.world_size)
-        me, sharing = self.topology(process, meeting), self.devices.sharing_variables(self.ranks)
+        rank, sharing = meeting.first_rank + process, self.devices.sharing_variables(self.ranks)
         variables = {
             **self.environment,
-            **{name: value.format(rank=me.rank) for name, value in sharing.items()},
+            **{name: value.format(rank=rank) for name, value in sharing.items()},
             **resolve.for_ranks(settings),
             **resolve.for_other_libraries(settings, self.devices.type, self.ranks),
-            **me.environment(),
-            "GROUP_RANK": str(meeting.node_rank),
+            **meeting.variables(process, self.ranks, self.restarts),
             "NODE_RANK": str(meeting.node_rank),
-            "MASTER_ADDR": meeting.address.host,
-            "MASTER_PORT": str(meeting.address.port),
-            "TORCHELASTIC_USE_AGENT_STORE": "True",
-            "TORCHELASTIC_RESTART_COUNT": str(self.restarts),
             "OMP_NUM_THREADS": str(self.threads),
             **{name: os.environ.get(name, value) for name, value in _DEFAULTS.items()},
         }

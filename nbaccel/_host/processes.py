@@ -1,6 +1,7 @@
 """The kernel's handle on a worker process, whether it was forked or spawned."""
 
 import fcntl
+import logging
 import os
 import re
 import signal
@@ -16,6 +17,8 @@ from nbaccel._ipc.channel import Channel
 from nbaccel._ipc.descriptors import Descriptor
 from nbaccel._runtime import sources
 from nbaccel._runtime.sources import Frame
+
+_log = logging.getLogger("nbaccel.host")
 
 _PIPE_BYTES = 1 << 20
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
@@ -61,7 +64,10 @@ class Process:
 
     def adopt(self, status: Channel) -> None:
         self._status = status
-        self._started(status.receive())
+        pid, records = status.receive()
+        self._started(pid)
+        for record in records if _log.isEnabledFor(logging.DEBUG) else ():
+            _log.handle(record)
 
     def _started(self, pid: int) -> None:
         self.pid = pid
@@ -79,16 +85,14 @@ class Process:
                 self._code = self._status.receive()
         return self._code
 
-    def signal(self, number: int) -> None:
+    def signal(self, number: int, children: bool = False) -> None:
         if self.pid and not self._killed and self.exit_code() is None:
-            with suppress(ProcessLookupError):
-                os.kill(self.pid, number)
+            with suppress(ProcessLookupError, PermissionError):
+                (os.killpg if children else os.kill)(self.pid, number)
 
     def kill(self) -> None:
         """End the process and everything in its process group."""
-        if self.pid and not self._killed and self.exit_code() is None:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.pid, signal.SIGKILL)
+        self.signal(signal.SIGKILL, children=True)
         self._killed = True
         self._lifeline[1].close()
 
@@ -141,7 +145,9 @@ def start(environments: Sequence[Mapping[str, str]], ranks_each: int) -> list[Pr
                 process.close(wait=False)
             if not isinstance(error, EOFError | OSError):
                 raise
+            _log.debug("the fork server is out of date, or has died")
             forks.discard()
+    _log.debug("spawning %d processes", len(environments))
     # Forked ranks agree on the order of a set of strings, so spawned ones should too.
     hash_seed = {"PYTHONHASHSEED": str(int.from_bytes(os.urandom(3), "little"))}
     processes = [Process(ranks_each) for _ in environments]

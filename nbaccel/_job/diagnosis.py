@@ -1,7 +1,7 @@
 """Judges from the ranks' snapshots whether they are deadlocked, and says why, as pure functions."""
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 from nbaccel._job import pairing
@@ -29,6 +29,16 @@ class Gone:
 
 
 Place = tuple[Frame, ...] | Gone
+
+
+@dataclass(frozen=True)
+class Standstill:
+    """One machine's ranks, while each of them surely waits or has finished."""
+
+    waiting: Mapping[int, Snapshot]
+    finished: Mapping[int, Calls]
+    """The calls that the others gave their devices. One that is left out may have made any."""
+    places: Mapping[int, Place] = field(default_factory=dict)
 
 
 def waits(snapshot: Snapshot) -> bool:
@@ -72,31 +82,29 @@ def _waits_on_host(earlier: Snapshot, later: Snapshot) -> bool:
 def _surely_waits(earlier: Snapshot, later: Snapshot) -> bool:
     # Waiting for a GPU spins, so there the use of the processor says nothing.
     is_held = earlier.held_by_device and later.held_by_device
-    has_helpers = earlier.has_helpers or later.has_helpers
-    return not has_helpers and (is_held or _waits_on_host(earlier, later))
+    is_unsure = any(each.has_helpers or each.unsure for each in (earlier, later))
+    return not is_unsure and (is_held or _waits_on_host(earlier, later))
 
 
-def is_deadlock(
-    running: Mapping[int, Sequence[Snapshot]], finished: Mapping[int, Calls], seconds: float
-) -> bool:
-    """Whether it is sure that none of the `running` ranks can proceed, after `seconds` of waiting.
-
-    `finished` has the other ranks, with the calls that they gave their devices.
-    """
+def surely_waiting(running: Mapping[int, Sequence[Snapshot]]) -> dict[int, Snapshot] | None:
+    """The latest snapshot of each rank, if it is sure that all have long waited together."""
     runs = {rank: _latest_run(snapshots, _surely_waits) for rank, snapshots in running.items()}
-    if not runs or not all(runs.values()):
-        return False
-    if (
-        min(run[-1].time for run in runs.values()) - max(r[0].time for r in runs.values())
-        < PATIENCE
-    ):
-        return False
-    latest = {rank: run[-1] for rank, run in runs.items()}
-    if not finished and all(_is_joining(each.stack) for each in latest.values()):
+    if not all(runs.values()):
+        return None
+    start = max((run[0].time for run in runs.values()), default=0)
+    if any(run[-1].time - start < PATIENCE for run in runs.values()):
+        return None
+    return {rank: run[-1] for rank, run in runs.items()}
+
+
+def is_deadlock(machines: Sequence[Standstill], seconds: float) -> bool:
+    """Whether none of the waiting ranks can proceed, after `seconds` of waiting."""
+    waiting = {rank: seen for each in machines for rank, seen in each.waiting.items()}
+    queues = {rank: Queue(calls) for each in machines for rank, calls in each.finished.items()}
+    if not queues and all(_is_joining(each.stack) for each in waiting.values()):
         return seconds > _JOINING  # they agree, so something else may be slow: a name lookup, say
-    queues = {rank: Queue(calls) for rank, calls in finished.items()}
-    queues |= {rank: Queue(s.calls, s.on_device, s.in_order) for rank, s in latest.items()}
-    return not pairing.can_progress(queues)
+    queues |= {rank: Queue(s.calls, s.on_device, s.in_order) for rank, s in waiting.items()}
+    return bool(waiting) and not pairing.can_progress(queues)
 
 
 def should_release(

@@ -28,4 +28,4 @@ class Preload:
 class Fork:
     wiring: Wiring[Descriptor]
     status: Descriptor
-    """A channel for the worker's process id, and later its exit code."""
+    """A channel for the worker's process id with the server's log, and later its exit code."""

@@ -91,6 +91,11 @@ class Failed:
     """Whether it only says that another rank went away."""
     draining: bool = False
     """Whether the rank stays busy until it sends `Drained`."""
+    exiting: bool = False
+    """Whether it is a program, which stays busy until its process has ended."""
+    summary: str = ""
+    """A program's last words, which name its rank."""
+    status: int = 1
 
 
 @dataclass(frozen=True)
@@ -137,6 +142,8 @@ class Snapshot:
     """Whether it is starting a communicator, to which all members have come."""
     has_helpers: bool = False
     """Whether another thread of the user's may yet make a distributed call."""
+    unsure: bool = False
+    """Whether it may be waiting for something that is not recorded, or not part of the job."""
     backend_error: str | None = None
     interrupted: bool = False
     """Whether the task has been interrupted, and is in its `finally` or `except` blocks."""
@@ -146,4 +153,21 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class Stopped:
-    pass
+    """It has ended as it should."""
+
+
+# From a host, on a rank's behalf.
+
+
+@dataclass(frozen=True)
+class Exited:
+    """Its process has ended without `Stopped`."""
+
+    code: int | None
+    """Negative for a signal, and `None` if it was lost."""
+    stack: tuple[Frame, ...] = ()
+
+
+@dataclass(frozen=True)
+class StackDump:
+    stack: tuple[Frame, ...]

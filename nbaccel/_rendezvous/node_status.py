@@ -29,7 +29,7 @@ Record = dict[str, Any]
 
 @dataclass(frozen=True)
 class StoreLocation:
-    """Where a status is, and this machine's place at it."""
+    """Where the store is, and this machine's number there."""
 
     main: str
     port: int

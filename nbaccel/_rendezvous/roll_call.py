@@ -1,5 +1,6 @@
 """Waits for every machine of a job, and says who is missing or what they disagree on."""
 
+import logging
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 from nbaccel._config.settings import Settings
 from nbaccel._rendezvous.node_status import NodeStatus
 from nbaccel.errors import ConfigError, LaunchTimeoutError
+
+_log = logging.getLogger("nbaccel.rendezvous")
 
 # Machines that differed in one of these would hang, or train different things.
 _SHARED = (
@@ -16,7 +19,7 @@ _SHARED = (
 
 
 class RollCall:
-    """Puts this machine on `status`, with the settings and `terms` that all must share."""
+    """Announces this machine, with the settings and `terms` that all must share."""
 
     def __init__(self, status: NodeStatus, settings: Settings, **terms: Any) -> None:
         self._status, self._seconds = status, settings.rdzv_timeout
@@ -35,6 +38,7 @@ class RollCall:
             self._compare(number, record["terms"])
         gone = [n for n, record in here.items() if record["left"] and "complete" not in record]
         if len(here) == status.machines and not gone:
+            _log.debug("machine %d has met the others at port %d", status.number, status.port)
             status.post(complete=True)
             return True
         if gone or error or time.monotonic() > self._deadline:

@@ -1,10 +1,12 @@
-"""The store at which ranks meet. The kernel hosts it, so it outlives any one rank."""
+"""The store at which ranks meet. Their supervisor hosts it, so it outlives any one rank."""
 
 from dataclasses import dataclass, field
 
 import torch.distributed as dist
 
 from nbaccel._rendezvous import network
+from nbaccel._rendezvous.node_status import NodeStatus
+from nbaccel._runtime.topology import Topology
 
 
 @dataclass(frozen=True)
@@ -23,30 +25,41 @@ class Meeting:
     world_size: int
     first_rank: int = 0
     """The global rank of this machine's local rank 0."""
-    node_rank: int = 0
     store: dist.Store | None = field(default=None, repr=False)
-    machines: int = 1
+    """One that serves this machine's ranks alone."""
+    status: NodeStatus | None = None
+    """The line to the other machines."""
 
-    def begin(self) -> None:
-        """A launch or cell that all machines run starts here."""
+    @property
+    def node_rank(self) -> int:
+        return self.status.number if self.status else 0
 
-    def trouble_elsewhere(self) -> str | None:
-        """What went wrong in it on another machine, if anything. Polled while ranks run."""
-        return None
+    @property
+    def machines(self) -> int:
+        return self.status.machines if self.status else 1
 
-    def finish(self, trouble: str | None) -> None:
-        """Say how it ended on this machine: with `trouble`, or well."""
+    def topology(self, local_rank: int, local_ranks: int) -> Topology:
+        return Topology(self.first_rank + local_rank, self.world_size, local_rank, local_ranks)
 
-    def unfinished(self) -> list[int]:
-        """The other machines on which it still runs."""
-        return []
+    def variables(self, local_rank: int, local_ranks: int, restarts: int) -> dict[str, str]:
+        """Those of torchrun's by which a rank finds its place and the others."""
+        return {
+            **self.topology(local_rank, local_ranks).environment(),
+            "GROUP_RANK": str(self.node_rank),
+            "MASTER_ADDR": self.address.host,
+            "MASTER_PORT": str(self.address.port),
+            "TORCHELASTIC_USE_AGENT_STORE": "True",
+            "TORCHELASTIC_RESTART_COUNT": str(restarts),
+        }
 
     def release(self) -> None:
-        """Free any rank that waits at the store for the others."""
-        self.close()
+        """Free any rank that waits at the store. One that carries news between machines stays."""
+        self.store = None
 
     def close(self) -> None:
-        self.store = None
+        self.release()
+        if self.status:
+            self.status.leave()
 
 
 def open_meeting(ranks: int, port: int | None = None) -> Meeting:

@@ -12,6 +12,7 @@ from types import FrameType
 from typing import Any
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_REMOTE = "<library>/"
 _PLUMBING = (
     f"{os.sep}IPython{os.sep}",
     "<frozen importlib",
@@ -36,6 +37,8 @@ class Frame:
     filename: str
     line: int
     function: str
+    text: str = ""
+    """The line itself, if the file is another machine's."""
 
     @property
     def where(self) -> str:
@@ -43,7 +46,7 @@ class Frame:
 
     @property
     def code(self) -> str:
-        return linecache.getline(self.filename, self.line).strip()
+        return self.text or linecache.getline(self.filename, self.line).strip()
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,13 @@ def package_folders() -> tuple[str, ...]:
 
 @functools.cache
 def _library_folders() -> tuple[str, ...]:
-    return (*package_folders(), os.path.dirname(os.__file__) + os.sep, _PACKAGE, "<frozen ")
+    return (
+        *package_folders(),
+        os.path.dirname(os.__file__) + os.sep,
+        _PACKAGE,
+        "<frozen ",
+        _REMOTE,
+    )
 
 
 def is_ours(filename: str) -> bool:
@@ -87,6 +96,13 @@ def label(filename: str) -> str:
         return _cell_labels[filename]
     count = _execution_count(filename)
     return filename if count is None else f"Cell In[{count}]"
+
+
+def portable(frame: Frame) -> tuple[str, int, str, str]:
+    """The fields of a `Frame` that reads the same on another machine."""
+    name = frame.filename
+    name = _REMOTE + os.path.basename(name) if is_library(name) else label(name)
+    return name, frame.line, frame.function, frame.code
 
 
 def ipython_shell() -> Any:

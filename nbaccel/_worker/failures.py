@@ -5,26 +5,21 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, TypeGuard
 
 from nbaccel._protocol.messages import Failed
-from nbaccel._runtime import echoes, sources
+from nbaccel._runtime import sources
+from nbaccel._runtime.echoes import is_echo
 from nbaccel._runtime.sources import Frame
-from nbaccel._serialization.packing import ToKernel
-from nbaccel._serialization.shared_objects import SharedObjects
+from nbaccel._serialization.payload import Payload
 from nbaccel.errors import DeadlockError
+
+Pack = Callable[[Any], Payload]
 
 _FILE_LINE = re.compile(r'File "(Cell In\[\d*\])"')
 _LONGEST = 20_000
-
-
-def is_echo(error: BaseException | None) -> bool:
-    """Whether `error` says only that another rank, or the store, went away."""
-    if not isinstance(error, RuntimeError):
-        return False
-    return bool(re.match(echoes.PATTERN, f"{type(error).__name__}: {_text(error)}"))
 
 
 def _is_consequence(error: BaseException) -> bool:
@@ -38,14 +33,14 @@ def _is_the_users(error: object) -> TypeGuard[Exception]:
     return not all(sources.is_library(frame.filename) for frame in _frames(error))
 
 
-def in_flight(thread: threading.Thread, shared: SharedObjects) -> Failed | None:
+def in_flight(thread: threading.Thread, pack: Pack | None = None) -> Failed | None:
     """The exception that `thread` is handling."""
     error: object = sys._current_exceptions().get(thread.ident or 0)
     error = error[1] if isinstance(error, tuple) else error  # a triple before Python 3.12
-    return report(error, shared) if _is_the_users(error) else None
+    return report(error, pack) if _is_the_users(error) else None
 
 
-def report(error: BaseException, shared: SharedObjects) -> Failed:
+def report(error: BaseException, pack: Pack | None = None) -> Failed:
     if _is_consequence(error):
         # A collective in a `finally` block fails because of the exception that led there.
         error = next(filter(_is_the_users, _chain(error)), error)
@@ -56,11 +51,9 @@ def report(error: BaseException, shared: SharedObjects) -> Failed:
     if interrupted and is_echo(error.__context__):
         stack += _frames(error.__context__)[1:]  # type: ignore[arg-type]
     payload = None
-    if not interrupted:
+    if pack and not interrupted:
         with suppress(Exception):  # the text below still tells the whole story
-            packer = ToKernel(shared)
-            packer.add("the exception", [(each, _portable_traceback(each)) for each in chain])
-            payload = packer.finish()
+            payload = pack([(each, _portable_traceback(each)) for each in chain])
     text = _text(error)
     return Failed(
         now,

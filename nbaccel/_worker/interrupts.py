@@ -7,8 +7,7 @@ import sys
 import threading
 from types import FrameType
 
-from nbaccel._runtime import sources
-from nbaccel._worker import failures
+from nbaccel._runtime import echoes, sources
 
 # Half a message would spoil the channel, and half an update the model.
 _INDIVISIBLE = tuple(
@@ -73,7 +72,7 @@ class Interrupts:
         self._wanted = True
         if _is_indivisible(frame):
             self._retry()
-        elif frame and not _in_library(frame) and failures.is_echo(sys.exc_info()[1]):
+        elif frame and not _in_library(frame) and echoes.is_echo(sys.exc_info()[1]):
             # A released collective has already sent the user's code into its `finally` block.
             self.delivered = True
         else:

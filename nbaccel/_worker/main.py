@@ -23,7 +23,7 @@ from nbaccel._ipc.descriptors import Descriptor
 from nbaccel._ipc.wiring import DUMP_STACK, Wiring
 from nbaccel._protocol.messages import Stopped
 from nbaccel._protocol.setup import Setup
-from nbaccel._runtime import events, topology
+from nbaccel._runtime import events, logs, topology
 from nbaccel._runtime.topology import Topology
 from nbaccel._serialization import overrides, process_state
 from nbaccel._worker.patches import call_tracking, group_creation, hosting, prompts
@@ -88,6 +88,7 @@ class _Worker:
         environment = {**setup.process_state.environment, **setup.variables}
         hosting.prefer_own_modules(setup.user_modules)
         process_state.apply(replace(setup.process_state, environment=environment))
+        logs.configure()
         torch.set_num_threads(setup.threads)
         events.install_sink(lambda event: self._rank().emit(event))
         os.register_at_fork(after_in_child=_leave_rank)

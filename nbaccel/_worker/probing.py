@@ -6,7 +6,6 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from types import FrameType
 from weakref import WeakSet
 
@@ -14,16 +13,10 @@ import torch
 import torch.distributed as dist
 
 from nbaccel._protocol.messages import Snapshot
-from nbaccel._runtime import (
-    device_queue,
-    groups,
-    sources,
-    store_barrier,
-    torch_compat,
-)
+from nbaccel._runtime import device_queue, groups, sources, store_barrier, torch_compat
 from nbaccel._runtime.flight_recorder import Calls, Operation
 from nbaccel._runtime.sources import Frame
-from nbaccel._worker import regrouping
+from nbaccel._worker import regrouping, threads
 from nbaccel._worker.patches import call_tracking, group_creation
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -40,24 +33,27 @@ _rank_threads: WeakSet[threading.Thread] = WeakSet()
 
 
 class Prober:
-    """For the thread that makes it."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._thread, self._device = threading.current_thread(), device
-        self._native_id = threading.get_native_id()  # a `Thread` keeps its parent's after a fork
+    def __init__(self, thread: threading.Thread, native_id: int) -> None:
+        # A `Thread` keeps its parent's native id after a fork.
+        self._thread, self._native_id = thread, native_id
         self._calls: Calls = {}
         self._finished: Calls = {}
         _rank_threads.add(self._thread)
 
-    def snapshot(self, interrupted: bool, draining: bool, thorough: bool) -> Snapshot:
+    def snapshot(
+        self, device: torch.device, interrupted: bool, draining: bool, thorough: bool
+    ) -> Snapshot:
         frames = sys._current_frames()
         top = frames.get(self._thread.ident or 0)
         stack = () if draining else sources.stack(top)[1:]  # less the bootstrap
         instruction = top.f_lasti if top and stack else 0
-        computes = _wants_processor(self._native_id)
+        computes = threads.wants_processor(self._native_id)
         started, finished = collective_counts()
         calls = device_queue.calls()
-        on_device = self._pending(calls, stack, thorough)
+        with call_tracking.graph_capture:
+            on_device = (
+                None if call_tracking.captures else self._pending(device, calls, stack, thorough)
+            )
         connecting = self._thread.ident in store_barrier.connecting
         waits = bool(stack) and not connecting and _waits(stack[-1], started > finished)
         held = bool(on_device) and not connecting and _is_held(stack, on_device or (), computes)
@@ -70,7 +66,7 @@ class Prober:
             progress=(started, finished, regrouping.calls_made(), instruction),
             disk_reads=usage.ru_majflt + usage.ru_inblock,
             time=time.monotonic(),
-            cpu_time=time.process_time() - _cpu_time_of_others(self._thread),
+            cpu_time=time.process_time() - threads.cpu_time_of_others(self._thread),
             calls=calls,
             on_device=on_device,
             held_by_device=held,
@@ -83,7 +79,7 @@ class Prober:
         )
 
     def _pending(
-        self, calls: Calls, stack: tuple[Frame, ...], thorough: bool
+        self, device: torch.device, calls: Calls, stack: tuple[Frame, ...], thorough: bool
     ) -> tuple[Operation, ...] | None:
         # Reading the record takes milliseconds, which a rank that is training should not pay.
         before, self._calls = self._calls, calls
@@ -93,7 +89,7 @@ class Prober:
             return None
         in_call = bool(stack) and stack[-1].filename == call_tracking.__file__
         launching = in_call and call_tracking.is_launch(stack[-1].function)
-        found = device_queue.pending(self._device, launching and calls == before, thorough)
+        found = device_queue.pending(device, launching and calls == before, thorough)
         if not found and calls == before and not launching:
             self._finished = calls
         return found
@@ -131,29 +127,6 @@ def _is_held(stack: tuple[Frame, ...], pending: tuple[Operation, ...], computes:
     # The host spins while it waits for a GPU. One that sleeps in the user's code will wake.
     inside = stack[-1].filename.startswith(_TORCH) or sources.is_ours(stack[-1].filename)
     return (computes or inside) and not call_tracking.has_unawaited_call(pending[0].created_ns)
-
-
-def _wants_processor(native_id: int) -> bool:
-    """On a crowded machine a thread that computes may get too little time to look busy."""
-    try:
-        with open(f"/proc/self/task/{native_id}/stat") as file:
-            return file.read().rpartition(")")[2].split()[0] in "RD"
-    except (OSError, IndexError):
-        return False
-
-
-def _cpu_time_of_others(thread: threading.Thread) -> float:
-    """What Python threads other than `thread` have used: a busy one must not hide a deadlock."""
-    if not hasattr(time, "pthread_getcpuclockid"):
-        return time.thread_time()
-    total = 0.0
-    for other in threading.enumerate():
-        if other is not thread and other.native_id:
-            # The id of a thread's clock, made so that one which has just ended is an error
-            # rather than a dangling pointer.
-            with suppress(OSError):
-                total += time.clock_gettime((~other.native_id << 3) | 6)
-    return total
 
 
 def collective_counts() -> tuple[int, int]:

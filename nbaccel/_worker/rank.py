@@ -1,5 +1,6 @@
 """One rank: runs the kernel's tasks on its own thread, while a side thread stays reachable."""
 
+import logging
 import os
 import queue
 import signal
@@ -29,9 +30,10 @@ from nbaccel._protocol.messages import (
     Stop,
     Task,
 )
-from nbaccel._runtime import device_queue, events, optimizer_steps, recovery, releasing
+from nbaccel._runtime import device_queue, events, logs, optimizer_steps, recovery, releasing
 from nbaccel._runtime.topology import Topology
 from nbaccel._serialization import overrides, process_state, unpacking
+from nbaccel._serialization.packing import ToKernel
 from nbaccel._serialization.payload import Payload
 from nbaccel._serialization.shared_objects import SharedObjects
 from nbaccel._worker import failures, probing
@@ -40,6 +42,7 @@ from nbaccel._worker.patches import hosting
 
 T = TypeVar("T")
 
+_log = logging.getLogger("nbaccel.worker")
 _thread = threading.local()
 
 
@@ -67,7 +70,7 @@ class Rank:
         self._channel, self._process_state = channel, like
         self._thread = threading.current_thread()
         self._interrupts = Interrupts()
-        self._prober = probing.Prober(device)
+        self._prober = probing.Prober(self._thread, threading.get_native_id())
         self._draining = False
         if device.type != "cpu":
             optimizer_steps.track()
@@ -81,7 +84,9 @@ class Rank:
         threading.Thread(target=self._listen, name="nbaccel control", daemon=True).start()
         self._channel.send(Ready())
         while (task := self._tasks.get()) is not None:
+            _log.debug("starting %s on %s", type(task).__name__, self.device)
             outcome, task = self._perform(task), None
+            _log.debug("%s", outcome.headline if isinstance(outcome, Failed) else "done")
             with suppress(Exception):  # a bar's last state is not worth the result
                 rankside.flush()
             self._report(outcome)
@@ -136,8 +141,13 @@ class Rank:
                 self._interrupts.close()
         except BaseException as error:
             self._interrupts.close()
-            return failures.report(error, self.shared)
+            return failures.report(error, self._pack_exception)
         return Done(value, self.interrupted, exited)
+
+    def _pack_exception(self, chain: object) -> Payload:
+        packer = ToKernel(self.shared)
+        packer.add("the exception", chain)
+        return packer.finish()
 
     def _listen(self) -> None:
         _thread.rank = self
@@ -148,6 +158,8 @@ class Rank:
             os.killpg(0, signal.SIGKILL)  # the kernel has gone, and Linux may not be here to do it
 
     def _handle(self, message: object) -> None:
+        if isinstance(message, Interrupt | Release | Stop):
+            _log.debug("received %s", type(message).__name__)
         match message:
             case RunTask(task):
                 self._interrupts.reset()
@@ -157,8 +169,12 @@ class Rank:
             case Probe(thorough):
                 with self._channel.sending, suppress(Exception):
                     rankside.catch_up(self.topology.rank)
-                seen = self._prober.snapshot(self.interrupted, self._draining, thorough)
-                handling = failures.in_flight(self._thread, self.shared) if thorough else None
+                seen = self._prober.snapshot(
+                    self.device, self.interrupted, self._draining, thorough
+                )
+                handling = (
+                    failures.in_flight(self._thread, self._pack_exception) if thorough else None
+                )
                 self._channel.send(replace(seen, handling=handling))
             case Interrupt():
                 self._interrupts.request()
@@ -199,6 +215,7 @@ class Rank:
         """Take over what has changed in the kernel's process since the last task."""
         before, self._process_state = self._process_state, now
         process_state.apply(now, before)
+        logs.configure()
         overrides.apply(now.overrides, before.overrides)
 
     def unpack(self, payload: Payload) -> tuple[list[Any], list[Any]]:

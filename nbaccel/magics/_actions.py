@@ -64,7 +64,7 @@ def pull(_shell: Any, options: Namespace) -> None:
     elif options.rank is not None:
         session.pull(names, [_one_rank(session, "--rank", options.rank)], as_list=False)
     else:
-        session.group.pump(None, 0)
+        session.group.receive(0)
         first, rank = session.group.ranks[0], session.health.best_source()
         why = "is damaged" if first in session.health.damaged else "cannot answer"
         session.pull(names, [rank], as_list=False)

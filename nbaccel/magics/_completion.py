@@ -36,7 +36,7 @@ def install(shell: Any, session: Callable[[], Session | None]) -> None:
 def _extend(reply: dict[str, Any], before: str, session: Session) -> dict[str, Any]:
     if not (typed := _DOTTED_NAME.search(before.rpartition("\n")[2])):
         return reply
-    answers = session.ask_quietly(Complete(typed[0]), session.group.ranks, 0.5)
+    answers = session.group.ask_quietly(Complete(typed[0]), 0.5)
     names = sorted({name for each in answers.values() for name in each})
     if not names:
         return reply

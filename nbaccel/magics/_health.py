@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from nbaccel._host.local import WorkerGroup
-from nbaccel._job import blame
-from nbaccel._job.job import Supervisor
+from nbaccel._driver.foreground import Foreground
+from nbaccel._driver.workers import WorkerGroup
+from nbaccel._job import reports, stopping
 from nbaccel._protocol.messages import Failed
 from nbaccel._runtime.topology import name_ranks
 from nbaccel.errors import NbaccelError, RankDiedError
@@ -27,27 +27,27 @@ class Health:
 
     @property
     def dead(self) -> list[int]:
-        return [handle.rank for handle in self._group.handles if not handle.alive]
+        return [state.rank for state in self._group.states if not state.alive]
 
     @property
     def busy(self) -> list[int]:
-        return [handle.rank for handle in self._group.handles if handle.busy]
+        return [state.rank for state in self._group.states if state.busy]
 
     @property
     def damaged(self) -> list[int]:
         """The ranks that have stepped on an aborted collective, until they are repaired."""
-        return [h.rank for h in self._group.handles if h.alive and h.device.damaged]
+        return [s.rank for s in self._group.states if s.alive and s.device.damaged]
 
     def best_source(self) -> int:
         """The lowest rank that can answer and is whole, as far as there is one."""
-        faulted = [handle.rank for handle in self._group.handles if handle.device.faulted]
+        faulted = [state.rank for state in self._group.states if state.device.faulted]
         return min(
             self._group.ranks,
             key=lambda r: (r in self.dead, r in self.busy, r in faulted, r in self.damaged, r),
         )
 
     def damage(self) -> str:
-        return blame.damage({h.rank: h.device for h in self._group.handles if h.alive})
+        return reports.damage({s.rank: s.device for s in self._group.states if s.alive})
 
     def note_outcomes(self, ranks: Sequence[int]) -> None:
         failed = {r: o for r in ranks if isinstance(o := self._group[r].outcome, Failed)}
@@ -55,14 +55,14 @@ class Health:
             failed, key=lambda r: (failed[r].interrupted or failed[r].echo, failed[r].time)
         )
 
-    def after_failure(self, cell: Supervisor) -> str:
+    def after_failure(self, cell: Foreground) -> str:
         """Take stock, and say what state the ranks are in. Repairs wait for the next cell."""
         state = self._take_stock(cell)
         return "\n".join(filter(None, [self.damage(), state]))
 
-    def _take_stock(self, cell: Supervisor) -> str:
+    def _take_stock(self, cell: Foreground) -> str:
         self._needs_repair, self._unheard = True, set(self._group.ranks)
-        interrupted, cell.keyboard.interrupts = cell.cut_short, 0
+        interrupted, cell.group.interrupts = cell.cut_short, 0
         self._hear(cell)
         if self.dead:
             return self._after_death()
@@ -86,7 +86,7 @@ class Health:
 
     def _judge(self, conditions: dict[int, _repair.Condition], interrupted: bool) -> None:
         strategies = sorted({name for each in conditions.values() for name in each.strategies})
-        if any(handle.device.faulted for handle in self._group.handles):
+        if any(state.device.faulted for state in self._group.states):
             self.beyond_repair = (
                 f"A GPU fault lasts as long as its process, so training needs {_RESTART}. "
                 "Values that are on the CPU can still be pulled."
@@ -103,7 +103,7 @@ class Health:
                 "Until then, every variable can still be pulled."
             )
 
-    def _hear(self, cell: Supervisor) -> None:
+    def _hear(self, cell: Foreground) -> None:
         free = self._unheard - {*self.dead, *self.busy}
         for rank, names in cell.run(dict.fromkeys(free, _repair.TakeAssigned())).items():
             self._sharing.assigned_in_rank(rank, names)
@@ -119,17 +119,17 @@ class Health:
             f"`%nbaccel pull NAME --rank {source}` saves what {name_ranks(survivors)} held."
         )
 
-    def make_ready(self, cell: Supervisor, ranks: Sequence[int], collective: bool) -> None:
+    def make_ready(self, cell: Foreground, ranks: Sequence[int], collective: bool) -> None:
         """Wait for `ranks` if they are busy. For a cell, also repair what the last one left."""
         known_dead = self.dead
-        cell.pump(0)
+        cell.catch_up()
         self._wait_for(cell, ranks)
         if dead := [rank for rank in self.dead if rank in ranks]:
             death = self._group[dead[0]].death
             if dead[0] in known_dead or death is None:
                 raise RankDiedError(self._after_death(), dead[0])
-            error = blame.died(dead[0], death, cell.view.last_output(dead[0]), {})
-            raise blame.extend(error, self._after_death())
+            error = reports.died(dead[0], death, self._group[dead[0]].output, {})
+            raise reports.extend(error, self._after_death())
         self._hear(cell)
         if not (collective and self._needs_repair) or self.dead or self.busy:
             return
@@ -145,22 +145,22 @@ class Health:
                     f"The ranks could not be joined up again, so training needs {_RESTART}. "
                     "Until then, every variable can still be pulled."
                 )
-                raise blame.extend(error, self.beyond_repair) from None
+                raise reports.extend(error, self.beyond_repair) from None
             self._needs_repair = False
 
-    def _wait_for(self, cell: Supervisor, ranks: Sequence[int]) -> None:
+    def _wait_for(self, cell: Foreground, ranks: Sequence[int]) -> None:
         def waiting() -> list[int]:
             return [rank for rank in self.busy if rank in ranks]
 
-        cell.wait(0.3, lambda: not waiting())
+        cell.drive(self._group.wait(0.3, lambda: not waiting()))
         if not waiting():
             return
         cell.view.note(
             f"Waiting for {name_ranks(waiting())}, still busy with an earlier cell. "
             "Interrupt to kill it."
         )
-        cell.finish_earlier_task(waiting())
-        if cell.keyboard.interrupts:
-            killed = cell.kill_busy_ranks()
-            error = blame.interruption(f"killed {name_ranks(killed)}." if killed else "")
-            raise blame.extend(error, self._after_death() if killed else "")
+        cell.drive(stopping.await_stragglers(self._group, [self._group[r] for r in waiting()]))
+        if cell.group.interrupts:
+            killed = cell.drive(self._group.kill_busy_ranks())
+            error = reports.interruption(f"killed {name_ranks(killed)}." if killed else "")
+            raise reports.extend(error, self._after_death() if killed else "")

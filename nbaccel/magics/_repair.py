@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from nbaccel._job import blame
-from nbaccel._job.job import Supervisor
+from nbaccel._driver.foreground import Foreground
+from nbaccel._job import reports
 from nbaccel._rendezvous.store import Address, open_meeting
 from nbaccel._runtime import device_queue, realign, recovery, store_barrier
 from nbaccel._runtime.topology import name_ranks
@@ -60,7 +60,7 @@ class Tidy:
         recovery.note_step(False)
 
 
-def examine(cell: Supervisor) -> dict[int, Condition]:
+def examine(cell: Foreground) -> dict[int, Condition]:
     """Also has the ranks drop what the failure left half finished."""
     conditions: dict[int, Condition] = cell.run(dict.fromkeys(cell.group.ranks, Examine()))
     in_a_step = any(each.has_stepped or each.is_in_a_step for each in conditions.values())
@@ -127,7 +127,7 @@ def _replicated() -> realign.Models:
     return [(module, module.process_group) for module in regrouping.replicated_modules()]
 
 
-def repair(cell: Supervisor, conditions: Mapping[int, Condition]) -> None:
+def repair(cell: Foreground, conditions: Mapping[int, Condition]) -> None:
     group = cell.group
     if needs_new_groups(conditions):
         group.meeting.close()
@@ -144,4 +144,4 @@ def repair(cell: Supervisor, conditions: Mapping[int, Condition]) -> None:
             f"weights and the optimizer state of {name_ranks(leaders)}, and no gradients."
         )
     if None in chosen.values():
-        cell.view.note(blame.no_whole_replica(group.handles[0].device.checkpoint))
+        cell.view.note(reports.no_whole_replica(group.states[0].device.checkpoint))

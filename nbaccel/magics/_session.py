@@ -11,13 +11,13 @@ from typing import Any
 import torch
 
 from nbaccel._config import values
-from nbaccel._host.local import WorkerGroup
+from nbaccel._driver import keyboard
+from nbaccel._driver.foreground import Foreground, attend
+from nbaccel._driver.workers import WorkerGroup
 from nbaccel._host.plan import Plan
-from nbaccel._job import blame, job
+from nbaccel._job import reports
 from nbaccel._job.diagnosis import Gone, Place
-from nbaccel._job.job import Supervisor
 from nbaccel._protocol.messages import Done
-from nbaccel._rendezvous import nodes
 from nbaccel._runtime import sources
 from nbaccel._runtime.topology import name_ranks
 from nbaccel._serialization import functions, process_state, unpacking
@@ -55,14 +55,14 @@ class Session:
         self.transform = shell.input_transformer_manager.transform_cell
         self._sharing = Sharing(shell.user_global_ns, shell.user_ns_hidden)
         self._process_state = process_state.capture()
-        self.group = WorkerGroup(plan, nodes.meet(plan.settings, plan.ranks), SharedObjects())
+        self.group = WorkerGroup(plan, SharedObjects())
         self._courier = Courier(self._sharing, self.group.shared)
         self.health = Health(self.group, self._sharing)
         self._reloads = modules.Editions(shell.extension_manager.loaded)
         self._editions = self._reloads.now()
         self.last_places: dict[int, Place] = {}
         try:
-            with job.attend(self.group) as cell:
+            with attend(self.group) as cell:
                 cell.run(dict.fromkeys(self.group.ranks, cells.Begin()))
         except BaseException:
             self.group.close()
@@ -72,26 +72,26 @@ class Session:
         self._sharing.after_cell(assigned)
 
     def stop(self) -> None:
-        with job.attend(self.group) as cell:
-            cell.stop()
+        with attend(self.group) as cell:
+            cell.drive(self.group.stop())
 
     @contextmanager
     def _attending(
         self, ranks: Sequence[int], show: Collection[int] | None = None, collective: bool = True
-    ) -> Iterator[Supervisor]:
-        with job.attend(self.group, ranks, show) as cell:
+    ) -> Iterator[Foreground]:
+        with attend(self.group, ranks, show) as cell:
             self.health.make_ready(cell, ranks, collective)
             try:
                 yield cell
             except BaseException as error:
                 if cell.intervened:
                     self.last_places = cell.places
-                    blame.extend(error, self.health.after_failure(cell))
+                    reports.extend(error, self.health.after_failure(cell))
                 raise
             if cell.intervened:
                 self.health.after_failure(cell)
 
-    def _catch_up(self, cell: Supervisor) -> None:
+    def _catch_up(self, cell: Foreground) -> None:
         """Tell the ranks what has changed in the kernel's process."""
         free = self.group.free_ranks
         if (now := process_state.capture()) != self._process_state:
@@ -158,7 +158,7 @@ class Session:
             by_rank = []
             for rank in ranks:
                 label = ", ".join(names)
-                with cell.keyboard.interruptible():
+                with keyboard.interruptible():
                     brought, left = unpacking.in_kernel(payloads[rank], self.group.shared, label)
                 by_rank.append(brought)
                 if left:
@@ -183,27 +183,18 @@ class Session:
             raise ConfigError(
                 f"rank {rank} raised nothing in the last cell; {name_ranks(failed)} did."
             )
-        with job.attend(self.group, [rank]) as cell:
+        with attend(self.group, [rank]) as cell:
             self.health.make_ready(cell, [rank], collective=False)
             cell.run({rank: cells.PostMortem()})
 
     def stacks(self) -> str:
-        with job.attend(self.group) as cell:
-            cell.pump(0)
-            now = cell.locate([handle for handle in self.group.handles if handle.busy])
-        idle = {h.rank: Gone("is idle" if h.alive else "has died") for h in self.group.handles}
-        dead = {h.rank: h.death.stack for h in self.group.handles if h.death and h.death.stack}
+        with attend(self.group) as cell:
+            cell.catch_up()
+            now = cell.drive(self.group.locate(self.group.busy))
+        idle = {s.rank: Gone("is idle" if s.alive else "has died") for s in self.group.states}
+        dead = {s.rank: s.death.stack for s in self.group.states if s.death and s.death.stack}
         last = {r: p for r, p in {**self.last_places, **dead}.items() if r not in now}
-        parts = [blame.stacks({**idle, **now})]
+        parts = [reports.stacks({**idle, **now})]
         if last:
-            parts += ["When the last cell stopped:", blame.stacks(last)]
+            parts += ["When the last cell stopped:", reports.stacks(last)]
         return "\n".join(parts)
-
-    def ask_quietly(self, task: Any, ranks: Collection[int], seconds: float) -> dict[int, Any]:
-        """The answers of those of `ranks` that are free and quick. It needs no cell to show in."""
-        self.group.pump(None, 0)
-        asked = [self.group[rank] for rank in self.group.free_ranks if rank in ranks]
-        for handle in asked:
-            handle.begin(task)
-        self.group.wait(None, seconds, lambda: not any(handle.busy for handle in asked))
-        return {h.rank: h.outcome.value for h in asked if isinstance(h.outcome, Done)}

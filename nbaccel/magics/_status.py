@@ -7,7 +7,6 @@ from html import escape
 import psutil
 import torch
 
-from nbaccel._job.rank_state import Handle
 from nbaccel._worker.rank import Rank
 from nbaccel.magics._session import Session
 
@@ -51,21 +50,22 @@ def heading(session: Session) -> str:
 def of(session: Session | None) -> Status:
     if session is None:
         return Status("No ranks are running.")
-    seen = session.ask_quietly(_Inspect(), session.group.ranks, 1.0)
+    seen = session.group.ask_quietly(_Inspect(), 1.0)
     rows = [_COLUMNS]
-    for handle in session.group.handles:
-        device, allocated = seen.get(handle.rank, (session.plan.devices.type, None))
-        state = "dead" if not handle.alive else "busy" if handle.busy else "idle"
-        memory = (_size(_resident(handle)), _size(allocated))
-        rows.append((f"rank {handle.rank}", str(handle.process.pid), device, *memory, state))
+    for state in session.group.states:
+        device, allocated = seen.get(state.rank, (session.plan.devices.type, None))
+        doing = "dead" if not state.alive else "busy" if state.busy else "idle"
+        pid = session.group.host.pid(state.rank)
+        memory = (_size(_resident(pid) if state.alive else None), _size(allocated))
+        rows.append((f"rank {state.rank}", str(pid), device, *memory, doing))
     shown = [i for i in range(len(_COLUMNS)) if any(row[i] for row in rows[1:])]
     text = " ".join(filter(None, [heading(session), session.health.beyond_repair]))
     return Status(text, tuple(tuple(row[i] for i in shown) for row in rows))
 
 
-def _resident(handle: Handle) -> int | None:
+def _resident(pid: int) -> int | None:
     with suppress(psutil.Error):
-        return psutil.Process(handle.process.pid).memory_info().rss if handle.alive else None
+        return psutil.Process(pid).memory_info().rss
     return None
 
 

@@ -69,7 +69,9 @@ class Shell:
     def __init__(self, folder):
         self.folder = folder
         self._commands = []
-        _context.set_forkserver_preload(["nbaccel._cli.script", "nbaccel._cli.main", __name__])
+        _context.set_forkserver_preload(
+            ["nbaccel._cli.attempts", "nbaccel._host.script", "nbaccel._cli.main", __name__]
+        )
 
     def write(self, name, text):
         path = self.folder / name

@@ -89,6 +89,6 @@ def test_without_nbclient_the_command_that_installs_it_is_given(shell, monkeypat
     from tests.cli.test_commands import invoke
 
     monkeypatch.setitem(sys.modules, "nbclient", None)
-    monkeypatch.delitem(sys.modules, "nbaccel._cli.notebook", raising=False)
-    monkeypatch.delattr("nbaccel._cli.notebook", raising=False)
+    monkeypatch.delitem(sys.modules, "nbaccel._host.notebook", raising=False)
+    monkeypatch.delattr("nbaccel._host.notebook", raising=False)
     assert "pip install nbclient" in invoke(f"launch {shell.write('a.ipynb', '')}", status=1)

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nbaccel import accelerator
+from nbaccel._job import diagnosis
 from nbaccel._job.diagnosis import (
     explain,
     explain_uneven,
-    is_deadlock,
     should_release,
     who_waits,
 )
@@ -25,6 +25,11 @@ from tests.gpu.scenarios import DEADLOCKS, MISMATCHES, SLOW
 def waiting(function="all_reduce", **fields):
     stack = (Frame("cell", 1, function),)
     return [Snapshot(stack, in_collective=True, time=n / 2, **fields) for n in range(5)]
+
+
+def is_deadlock(running, finished, seconds):
+    found = diagnosis.surely_waiting(running)
+    return bool(found) and diagnosis.is_deadlock([diagnosis.Standstill(found, finished)], seconds)
 
 
 def test_ranks_that_all_stand_still_are_deadlocked_but_not_at_once():

@@ -14,13 +14,15 @@ from tests.gpu.scenarios import DEADLOCKS, MISMATCHES, SLOW, START
 from tests.support.kernel import Kernel
 
 LISTEN = """
+import sys
 from nbaccel._job import diagnosis
 from tests.faults.recorded import encode
-judge, asked = diagnosis.is_deadlock, []
+stands, asked = diagnosis.surely_waiting, []
 
-def listening(running, finished, seconds):
-    asked.append((running, finished))
-    return judge(running, finished, seconds)
+def listening(running):
+    states = sys._getframe(1).f_locals["group"].states
+    asked.append((running, {each.rank: each.queue.calls for each in states if not each.busy}))
+    return stands(running)
 
 def longest_wait():
     "Of the moments at which the supervisor asked, that when all had stood still the longest."
@@ -28,7 +30,7 @@ def longest_wait():
     running, finished = max(reversed(asked), key=waits)
     return encode([{rank: snapshots[-5:] for rank, snapshots in running.items()}, finished])
 
-diagnosis.is_deadlock = listening
+diagnosis.surely_waiting = listening
 """
 # Each kind of call once finished, and then once queued behind a slow kernel.
 CALLS = """

@@ -17,6 +17,8 @@ import torch
 import torch.distributed as dist
 
 from nbaccel._runtime import device_queue, groups, store_barrier, torch_compat
+from nbaccel._runtime.flight_recorder import Channel
+from nbaccel._worker import threads
 
 _COLLECTIVES = (
     *("allreduce", "allreduce_coalesced", "broadcast", "reduce", "gather", "scatter", "barrier"),
@@ -39,6 +41,11 @@ callers: set[int] = set()
 """The threads that have made a distributed call."""
 awaiting_p2p: set[int] = set()
 """The threads that now wait for a send or a receive."""
+calls_of_ended_groups: dict[Channel, int] = {}
+captures: set[int] = set()
+"""The CUDA graphs being captured, which a look at the device from another thread would spoil."""
+graph_capture = threading.Lock()
+"""No capture begins while it is held."""
 
 _unawaited: dict[int, _Issued] = {}
 """By the `id` of its `Work`, which would keep the call's tensors alive."""
@@ -57,6 +64,9 @@ def install() -> None:
     start, end = torch_compat.coalescing_methods()
     _wrap(dist.ProcessGroup, start, _start_batch)
     _wrap(dist.ProcessGroup, end, _end_batch)
+    _wrap(dist.ProcessGroup, "shutdown", _shut_down)
+    _wrap(torch.cuda.CUDAGraph, "capture_begin", _begin_capture)
+    _wrap(torch.cuda.CUDAGraph, "capture_end", _end_capture)
     _wrap(dist.Work, "wait", _await_work)
     _wrap(torch.Future, "wait", _await_future)
 
@@ -120,6 +130,25 @@ def _start_batch(method: Any, group: dist.ProcessGroup, /, *args: Any, **kwargs:
 def _end_batch(method: Any, group: dist.ProcessGroup, /, *args: Any, **kwargs: Any) -> Any:
     _batching.discard(group)
     return _launch(method, group, *args, **kwargs)
+
+
+def _shut_down(method: Any, /, *args: Any) -> Any:
+    calls_of_ended_groups.update(device_queue.calls())
+    threads.await_idle_gloo_threads()
+    return method(*args)
+
+
+def _begin_capture(method: Any, graph: object, /, *args: Any, **kwargs: Any) -> None:
+    with graph_capture:
+        method(graph, *args, **kwargs)
+        captures.add(id(graph))
+
+
+def _end_capture(method: Any, graph: object, /) -> None:
+    try:
+        method(graph)
+    finally:
+        captures.discard(id(graph))
 
 
 def _await_work(method: Any, work: dist.Work, /, *args: Any, **kwargs: Any) -> Any:

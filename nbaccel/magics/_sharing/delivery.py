@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from nbaccel._job.job import Supervisor
+from nbaccel._driver import keyboard
+from nbaccel._driver.foreground import Foreground
 from nbaccel._runtime import torch_compat
 from nbaccel._serialization import unpacking
 from nbaccel._serialization.packing import ToRanks
@@ -34,7 +35,7 @@ class Courier:
 
     def deliver(
         self,
-        cell: Supervisor,
+        cell: Foreground,
         ranks: Collection[int],
         required: Collection[str],
         optional: Collection[str] = (),
@@ -53,7 +54,7 @@ class Courier:
         lacking: dict[int, frozenset[int]] = dict.fromkeys(ranks, frozenset())
         # A rank may have dropped an object that the payload only refers to, and then says so.
         while lacking:
-            with cell.keyboard.interruptible():
+            with keyboard.interruptible():
                 tasks = order.pack(lacking)
             answers = cell.run(tasks)
             for rank in [rank for rank, tokens in answers.items() if not tokens]:

@@ -1,25 +1,27 @@
 """Runs a notebook unattended in a kernel of its own, and saves the executed copy beside it."""
 
 import copy
-import math
 import os
-import socket
 import sys
 import tempfile
+import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from signal import SIGINT, SIGKILL
+from queue import Empty, SimpleQueue
+from signal import SIGINT, SIGKILL, SIGUSR1, SIGUSR2
 from typing import Any
 
 import click
 
-from nbaccel._cli.crew import Crew
-from nbaccel._cli.failures import Failure
 from nbaccel._config import files, resolve
 from nbaccel._config.settings import Settings
+from nbaccel._protocol.messages import Done, Failed, Stopped
 from nbaccel._rendezvous import network
+from nbaccel._rendezvous.node_status import NodeStatus
+from nbaccel._rendezvous.store import Meeting
 from nbaccel.errors import ConfigError
 
 try:
@@ -82,92 +84,119 @@ class _Client(NotebookClient):
         return super().process_message(msg, cell, cell_index)
 
 
-class Run:
-    """One attempt at a notebook."""
-
-    def __init__(self, notebook: Notebook, settings: Settings, crew: Crew) -> None:
-        self._notebook, self._settings, self._crew = notebook, settings, crew
-        self._content = copy.deepcopy(notebook.content)
-        suffix = f".machine{crew.machine}" if crew.machine else ""
-        self._copy = notebook.path.with_name(f"{notebook.path.stem}.executed{suffix}.ipynb")
-        self._holder: socket.socket | None = None
-        self._pid: int | None = None
-        self._stopped_at = math.inf
-
-    def open_port(self) -> int:
-        """The kernels meet on a port of their own, since the launchers are using the main one."""
-        self._holder = network.bind(network.listening_address(self._crew.main), 0)
-        port: int = self._holder.getsockname()[1]
+@contextmanager
+def hold_port(status: NodeStatus, _restarts: int) -> Iterator[int]:
+    """The kernels meet on a port of their own, since the launchers are using the main one."""
+    with network.bind(network.listening_address(status.main), 0) as holder:
+        port = holder.getsockname()[1]
         if sys.platform != "linux":
-            self._holder.close()  # only Linux lets the kernel listen on a port that we hold
-        return port
+            holder.close()  # only Linux lets the kernel listen on a port that we hold
+        yield port
 
-    def run(self, port: int) -> list[Failure]:
+
+class NotebookHost:
+    """A `Host` whose one rank is the kernel. That supervises the ranks which it launches."""
+
+    def __init__(
+        self, notebook: Notebook, settings: Settings, meeting: Meeting, _restarts: int, where: str
+    ) -> None:
+        self.ranks = [meeting.first_rank]
+        self._notebook, self._settings, self._meeting = notebook, settings, meeting
+        self._content, self._where = copy.deepcopy(notebook.content), where
+        suffix = f".machine{meeting.node_rank}" if meeting.node_rank else ""
+        self._copy = notebook.path.with_name(f"{notebook.path.stem}.executed{suffix}.ipynb")
+        self._pid: int | None = None
+        self._is_stopping = False
+        self._endings: SimpleQueue[list[object]] = SimpleQueue()
+        # Off the main thread, nbclient does not take over the signals.
+        self._thread = threading.Thread(target=self._work, name="nbaccel notebook")
+        self._thread.start()
+
+    def send(self, rank: int, message: object) -> None:
+        """The kernel takes no messages of ours."""
+
+    def request_stack(self, rank: int) -> None:
+        """Nor does it give its stack."""
+
+    def receive(self, seconds: float) -> list[tuple[int, object]]:
+        with suppress(Empty):
+            return [(self.ranks[0], message) for message in self._endings.get(timeout=seconds)]
+        return []
+
+    def signal(self, rank: int, number: int, children: bool = False) -> None:
+        if number not in (SIGUSR1, SIGUSR2):
+            # Interrupting the cell is how a kernel is asked to stop its ranks.
+            self._is_stopping, number = True, number if number == SIGKILL else SIGINT
+        if pid := self._pid:
+            with suppress(ProcessLookupError):
+                (os.killpg if number in (SIGINT, SIGKILL) else os.kill)(pid, number)
+
+    def close(self) -> None:
+        self.signal(self.ranks[0], SIGKILL)
+        self._thread.join()
+
+    def _work(self) -> None:
+        try:
+            trouble = self._run()
+        except Exception as error:
+            trouble = f"the launcher{self._where} could not run {self._notebook.path}: {error}"
+        failed = Failed(time.monotonic(), trouble, "", (), {}, summary=trouble)
+        self._endings.put([failed if trouble else Done(None), Stopped()])
+
+    def _run(self) -> str:
+        """What went wrong, if anything."""
         with tempfile.TemporaryDirectory(prefix="nbaccel-") as folder:
             # Sockets in a private folder: no port to race for, and none for others to reach.
             manager = _OwnKernel(transport="ipc", ip=os.path.join(folder, "kernel"))
             client = _Client(self._content, km=manager, startup_timeout=300)
             home = str(self._notebook.path.absolute().parent)
             try:
-                with client.setup_kernel(cleanup_kc=True, cwd=home, env=self._environment(port)):
+                with client.setup_kernel(cleanup_kc=True, cwd=home, env=self._environment()):
                     self._pid = getattr(manager.provisioner, "pid", None)
-                    found = self._execute(client)
+                    trouble = self._execute(client)
                     self._pid = None
                 client.set_widgets_metadata()
             finally:
                 self._save()
-        click.echo(f"nbaccel: saved {self._copy}", err=True)
-        return [failure for failure in found if failure.time < self._stopped_at]
+        with suppress(OSError):
+            click.echo(f"nbaccel: saved {self._copy}", err=True)
+        return trouble
 
-    def send(self, number: int) -> None:
-        if pid := self._pid:
-            with suppress(ProcessLookupError):
-                (os.killpg if number in (SIGINT, SIGKILL) else os.kill)(pid, number)
-
-    def stop(self, number: int) -> None:
-        """Interrupt the cell, which is how a kernel is asked to stop its ranks."""
-        self._stopped_at = time.time()
-        self.send(SIGINT)
-
-    def close(self) -> None:
-        if self._holder:
-            self._holder.close()
-
-    def _execute(self, client: _Client) -> list[Failure]:
+    def _execute(self, client: _Client) -> str:
         argv = [str(self._notebook.path), *self._notebook.arguments]
         assert client.kc is not None
         client.kc.execute(f"__import__('sys').argv = {argv!a}", silent=True)
         count = 0
         for index, cell in enumerate(self._content.cells):
-            if self._stopped_at < math.inf:
+            if self._is_stopping:
                 break
             if cell.cell_type != "code" or not cell.source.strip():
                 continue
             count += 1
-            who = f"cell In[{count}] of {self._notebook.path}{self._crew.where}"
+            who = f"cell In[{count}] of {self._notebook.path}{self._where}"
             try:
                 client.execute_cell(cell, index)
             except CellExecutionError as error:
                 summary = f"{error.ename}: {error.evalue}".strip().partition("\n")[0]
-                return [Failure(f"{who} failed: {summary}", time.time())]
+                return f"{who} failed: {summary}"
             except DeadKernelError:
-                return [Failure(f"the kernel died in {who}.", time.time())]
+                return f"the kernel died in {who}."
             self._save()
-        return []
+        return ""
 
     def _save(self) -> None:
         text = nbformat.writes(self._content)  # type: ignore[no-untyped-call]
         files.write_atomically(self._copy, text + "\n")
 
-    def _environment(self, port: int) -> dict[str, str]:
+    def _environment(self) -> dict[str, str]:
         deepspeed = dict(self._settings.deepspeed_config)
         if name := deepspeed.get("deepspeed_config_file"):
             deepspeed["deepspeed_config_file"] = os.path.abspath(name)  # the kernel is elsewhere
         settings = replace(
             self._settings,
             deepspeed_config=deepspeed,
-            machine_rank=self._crew.machine,
-            main_process_port=port if self._crew.machines > 1 else None,
+            machine_rank=self._meeting.node_rank,
+            main_process_port=self._meeting.address.port if self._meeting.machines > 1 else None,
             # The launchers have numbered the machines, and they do the restarting.
             rdzv_backend="static",
             max_restarts=0,

@@ -1,0 +1,105 @@
+"""Drives jobs from the running cell: shows their events, and passes the keyboard on."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from nbaccel._display.view import View
+from nbaccel._driver import keyboard
+from nbaccel._driver.workers import WorkerGroup
+from nbaccel._job.diagnosis import Place
+from nbaccel._job.events import FromRank, JobEvent, Question, Waiting
+from nbaccel._job.group import Steps
+from nbaccel._job.job import Job
+from nbaccel._protocol.messages import Task
+from nbaccel._runtime import logs
+
+T = TypeVar("T")
+
+
+@contextmanager
+def attend(
+    group: WorkerGroup,
+    ranks: Collection[int] | None = None,
+    show: Collection[int] | None = None,
+    prefix_template: str | None = None,
+) -> Iterator["Foreground"]:
+    """Give the cell over to `group` for the block."""
+    logs.configure()
+    view = View(sorted(ranks or group.ranks), show=show, prefix_template=prefix_template)
+    group.interrupts, failed = 0, True
+    # Interrupts are counted, so that none lands in the middle of a message.
+    with keyboard.on_interrupt(lambda *_: group.interrupt()):
+        try:
+            yield Foreground(group, view)
+            failed = False
+        finally:
+            view.close(failed)
+
+
+class Foreground:
+    def __init__(self, group: WorkerGroup, view: View) -> None:
+        self.group, self.view = group, view
+        self.places: dict[int, Place] = {}
+        """Where each rank was when a job went wrong."""
+        self.intervened = False
+        """Whether one has gone wrong, so that the ranks may have stopped at different points."""
+        self.cut_short = False
+        """Whether any rank had not finished by itself."""
+
+    def run(self, tasks: Mapping[int, Task]) -> dict[int, Any]:
+        """Each rank's value. Raises when a rank fails, when none can proceed, or on interrupt."""
+        return self._follow(Job(self.group, tasks))
+
+    def run_with_other_machines(
+        self, tasks: Mapping[int, Task], timeout: float | None = None
+    ) -> dict[int, Any]:
+        """`run`, for the user's code, which every machine of the job runs."""
+        peers, patience = self.group.peers, self.group.plan.settings.rdzv_timeout
+        if peers:
+            peers.begin()
+        return self._follow(Job(self.group, tasks, timeout, peers, patience, in_step=True))
+
+    def _follow(self, job: Job) -> dict[int, Any]:
+        while not job.done:
+            self._show(job.poll())
+        if job.places is not None:
+            self.places, self.intervened = job.places, True
+            self.cut_short |= job.cut_short
+        return job.result()
+
+    def drive(self, steps: Steps[T]) -> T:
+        """Take work on the group to its end, showing what the ranks say meanwhile."""
+        while True:
+            try:
+                pause = next(steps)
+            except StopIteration as end:
+                result: T = end.value
+                return result
+            self.catch_up(pause)
+
+    def catch_up(self, seconds: float = 0) -> None:
+        self.group.receive(seconds)
+        self._show(self.group.take_events())
+
+    def _show(self, events: Iterable[JobEvent]) -> None:
+        for each in events:
+            match each:
+                case FromRank(rank, event):
+                    self.view.handle(rank, event)
+                case Waiting(note):
+                    self.view.status(note)
+                case Question():
+                    self._ask(each)
+        self.view.tick()
+
+    def _ask(self, question: Question) -> None:
+        self.view.flush()
+        label = f"[rank {question.rank}] " if self.group.world_size > 1 else ""
+        try:
+            text = keyboard.answer(question.ask, label)
+        except KeyboardInterrupt:
+            text = None
+            self.group.interrupt()
+        self.view.bypassed()
+        self.group.answer(question.rank, text)

@@ -1,0 +1,127 @@
+"""This machine's workers as a group, from their start to their end."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from signal import SIGKILL
+from typing import Any
+
+from nbaccel._host.local import LocalHost
+from nbaccel._host.plan import Plan
+from nbaccel._job.group import RankGroup, Steps
+from nbaccel._job.peers import Peers
+from nbaccel._protocol.messages import Done, Stop, Task
+from nbaccel._rendezvous import nodes
+from nbaccel._runtime import logs
+from nbaccel._serialization.shared_objects import SharedObjects
+
+_IDLE_SECONDS = 5.0
+"""How long a rank that is asked to stop may do nothing at all before it is killed."""
+_GRACE_SECONDS = 10.0
+"""How long the `finally` blocks of a failed launch may go on behind the user's back."""
+_MOST_UNSEEN_EVENTS = 1000
+
+_lingering: list[threading.Thread] = []
+
+
+class WorkerGroup(RankGroup):
+    """The launcher uses one for a call, and the magic keeps one."""
+
+    def __init__(
+        self, plan: Plan, shared: SharedObjects, run_id: str = "", elect: bool = False
+    ) -> None:
+        logs.configure()
+        while _lingering and plan.devices.type != "cpu":
+            _lingering.pop().join()  # they hold the devices
+        self.plan, self.meeting = plan, nodes.meet(plan.settings, plan.ranks, run_id, elect)
+        self.lingers = False
+        """Whether a background thread has taken the group over, to close it."""
+        # Long, since a kernel is also silent while a cell of its own holds the GIL.
+        patience, status = max(5, plan.settings.rdzv_timeout), self.meeting.status
+        self.peers = Peers(status, patience) if status else None
+        try:
+            self.host = LocalHost(plan, self.meeting)
+            super().__init__([self.host], world_size=self.meeting.world_size, shared=shared)
+            if not plan.ranks_are_known:
+                self._ask_for_ranks()
+        except BaseException:
+            self.meeting.close()  # a dropped host ends its processes
+            raise
+
+    def _ask_for_ranks(self) -> None:
+        self.begin(dict.fromkeys(self.ranks, _WhoAreYou()))
+        while self.busy and all(state.alive for state in self.states):
+            self.receive(0.1)
+        if len(numbers := self._values(self.ranks)) == len(self.states):
+            self.host.renumber(numbers)
+            for state in self.states:
+                state.rank = numbers[state.rank]
+            self.states.sort(key=lambda state: state.rank)
+
+    def _values(self, ranks: list[int]) -> dict[int, Any]:
+        return {r: done.value for r in ranks if isinstance(done := self[r].outcome, Done)}
+
+    def ask_quietly(self, task: Task, seconds: float) -> dict[int, Any]:
+        """The answers of those ranks that are free and quick. It needs no cell to show in."""
+        self.receive(0)
+        asked = self.free_ranks
+        self.begin(dict.fromkeys(asked, task))
+        self._wait_unseen(seconds, lambda: not any(self[rank].busy for rank in asked))
+        return self._values(asked)
+
+    def _wait_unseen(self, seconds: float, until: Callable[[], bool]) -> None:
+        for pause in self.wait(seconds, until):
+            self.receive(pause)
+            del self.events[:-_MOST_UNSEEN_EVENTS]
+
+    def release(self) -> None:
+        super().release()
+        self.meeting.release()
+
+    def stop(self) -> Steps[list[int]]:
+        """Let the ranks end as programs do. Returns those that had to be killed instead."""
+        try:
+            self.signal(self.busy, SIGKILL)
+            for state in self.states:
+                self.send(state, Stop())
+            activity = None
+            while not (self._has_ended() or self.interrupts):
+                yield from self.wait(_IDLE_SECONDS if activity else 0.5, self._has_ended)
+                if not self._has_ended() and activity == (activity := self.host.activity()):
+                    break
+            return [state.rank for state in self.states if state.alive]
+        finally:
+            self.close()
+
+    def abandon(self) -> Steps[None]:
+        """End the ranks after a failure. Those that are cleaning up finish in the background."""
+        self.meeting.close()
+        for state in self.states:
+            if state.busy and not (state.snapshots and state.snapshots[-1].interrupted):
+                self.signal([state], SIGKILL)
+            self.send(state, Stop())
+        yield from self.wait(0.3, self._has_ended)
+        if not self._has_ended():
+            self.lingers = True
+            thread = threading.Thread(target=self._linger, name="nbaccel cleanup", daemon=True)
+            _lingering[:] = [*filter(threading.Thread.is_alive, _lingering), thread]
+            thread.start()
+
+    def _has_ended(self) -> bool:
+        return not any(state.alive for state in self.states)
+
+    def _linger(self) -> None:
+        try:
+            self._wait_unseen(_GRACE_SECONDS, self._has_ended)
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        super().close()
+        self.meeting.close()
+
+
+@dataclass(frozen=True)
+class _WhoAreYou:
+    def run(self, rank: Any, /) -> int:
+        return int(rank.topology.rank)

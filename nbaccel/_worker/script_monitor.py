@@ -1,0 +1,108 @@
+"""Watches a script that has imported torch: answers probes, and ends its groups in order."""
+
+import atexit
+import functools
+import logging
+import os
+import signal
+import threading
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+import torch.distributed as dist
+
+from nbaccel._ipc.channel import Channel
+from nbaccel._protocol.messages import Drained, Ready, Snapshot
+from nbaccel._runtime import device_queue, devices, logs
+from nbaccel._runtime.flight_recorder import Calls
+from nbaccel._worker import failures, probing, threads
+from nbaccel._worker.patches import call_tracking
+
+_log = logging.getLogger("nbaccel.worker")
+
+_MAKING_GROUPS = ("init_process_group", "_new_process_group_helper")
+
+
+@functools.cache
+def start(channel: Channel, failed: threading.Event) -> None:
+    """`failed` is set if the script ends with an error."""
+    logs.configure()
+    _log.debug("torch is imported")
+    call_tracking.install()
+    monitor = _Monitor(channel)
+    atexit.register(monitor.finish, failed)  # so it runs after the script's own handlers
+    # The thread inherits the mask, and so leaves every signal to the script.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    threading.Thread(target=monitor.serve, name="nbaccel control", daemon=True).start()
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+class _Monitor:
+    def __init__(self, channel: Channel) -> None:
+        self._channel, self._pid = channel, os.getpid()
+        self._world_size = int(os.environ["WORLD_SIZE"])
+        self._prober = probing.Prober(threading.main_thread(), self._pid)
+        self._looking = threading.Lock()
+        self._draining = self._has_ended = False
+
+    def serve(self) -> None:
+        with suppress(EOFError, OSError):
+            self._channel.send(Ready())
+            while True:
+                thorough = self._channel.receive().thorough
+                with self._looking:
+                    if self._has_ended:
+                        return
+                    self._channel.send(self._snapshot(thorough))
+
+    def _snapshot(self, thorough: bool) -> Snapshot:
+        try:
+            used = _devices_in_use()
+            seen = self._prober.snapshot(used[0], False, self._draining, thorough)
+            has_strangers = dist.is_initialized() and dist.get_world_size() != self._world_size
+        except (KeyError, ValueError, RuntimeError):  # the script is making or ending a group
+            return Snapshot(())
+        # A script's groups are torch's own, whose start may be slow and leaves no record.
+        is_starting = any(frame.function in _MAKING_GROUPS for frame in seen.stack) or bool(
+            seen.calls and seen.stack and call_tracking.is_launch(seen.stack[-1].function)
+        )
+        return replace(
+            seen,
+            calls=_all_calls(seen.calls),
+            unsure=is_starting or has_strangers or len(used) > 1,
+            backend_error=None,  # under torchrun's variables, torch's watchdog deals with it
+            handling=failures.in_flight(threading.main_thread()) if thorough else None,
+        )
+
+    def finish(self, failed: threading.Event) -> None:
+        """End the groups, and this thread's work, before Python shuts down under them."""
+        if os.getpid() != self._pid:
+            return
+        with suppress(OSError, RuntimeError):
+            if not failed.is_set():  # or its peers may never come
+                self._draining = True
+                device_queue.drain(_devices_in_use()[0])
+                if calls := _all_calls(device_queue.calls()):
+                    self._channel.send(Drained(calls))
+                _log.debug("ending the process groups")
+                if dist.is_initialized():
+                    dist.destroy_process_group()
+        threads.await_idle_gloo_threads()
+        with self._looking:
+            self._has_ended = True
+
+
+def _all_calls(live: Calls) -> Calls:
+    """Other ranks' devices may still be in calls of a group that this rank has destroyed."""
+    return {**call_tracking.calls_of_ended_groups, **live}
+
+
+def _devices_in_use() -> list[torch.device]:
+    """Only the script's own thread knows which device is current."""
+    kind = torch.accelerator.current_accelerator() if devices.is_initialized() else None
+    module = torch.get_device_module(kind) if kind else None
+    if kind is None or module is None or not hasattr(module, "memory_reserved"):
+        return [torch.device("cpu")]
+    used = [index for index in range(module.device_count()) if module.memory_reserved(index)]
+    return [torch.device(kind.type, index) for index in used] or [torch.device("cpu")]
