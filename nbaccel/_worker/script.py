@@ -3,6 +3,7 @@
 It imports no third-party module, so the script starts as it would under plain `python`.
 """
 
+import atexit
 import builtins
 import ctypes
 import io
@@ -10,12 +11,12 @@ import os
 import runpy
 import signal
 import sys
-import threading
 from contextlib import suppress
 from dataclasses import replace
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType, TracebackType
+from typing import Any
 
 from nbaccel._ipc.channel import Channel
 from nbaccel._ipc.descriptors import Descriptor
@@ -35,8 +36,8 @@ def main(descriptor: int, launcher: int, path: list[str]) -> None:
     command: Command = channel.receive()
     sys.path[:] = path
     _resemble_python(command)
-    has_failed = threading.Event()
-    import_hooks.after_import("torch", lambda _: _start_monitor(channel, has_failed))
+    failed_ranks: list[int] = []
+    _monitor_once_torch_is_imported(channel, failed_ranks)
     process = int(os.environ["RANK"])
 
     def run(rank: int) -> None:
@@ -46,7 +47,7 @@ def main(descriptor: int, launcher: int, path: list[str]) -> None:
             failed = _describe(error, f"rank {rank}{command.where}")
             if failed.status == 0:
                 return  # `sys.exit()` must not end a rank that shares this process
-            has_failed.set()
+            failed_ranks.append(rank)
             with suppress(OSError):  # a forked child has no channel
                 channel.send(failed)
             if isinstance(error, SystemExit):
@@ -72,12 +73,22 @@ def _die_with(launcher: int) -> None:
             sys.exit(1)
 
 
-def _start_monitor(channel: Channel, has_failed: threading.Event) -> None:
-    with suppress(OSError):
-        channel.fileno()  # a forked child is no rank
-        from nbaccel._worker import script_monitor
+def _monitor_once_torch_is_imported(channel: Channel, failed_ranks: list[int]) -> None:
+    pid, world_size = os.getpid(), int(os.environ["WORLD_SIZE"])
+    monitors: list[Any] = []
 
-        script_monitor.start(channel, has_failed)
+    def start(_torch: ModuleType) -> None:
+        if os.getpid() == pid and not monitors:  # a forked child is no rank
+            from nbaccel._worker.script_monitor import Monitor
+
+            monitors.append(Monitor(channel, world_size))
+
+    @atexit.register  # now, so that it runs after every handler of the script's
+    def finish() -> None:
+        if os.getpid() == pid and monitors:
+            monitors[0].finish(has_failed=bool(failed_ranks))
+
+    import_hooks.after_import("torch", start)
 
 
 def _resemble_python(command: Command) -> None:

@@ -1,7 +1,5 @@
 """Watches a script that has imported torch: answers probes, and ends its groups in order."""
 
-import atexit
-import functools
 import logging
 import os
 import signal
@@ -24,29 +22,21 @@ _log = logging.getLogger("nbaccel.worker")
 _MAKING_GROUPS = ("init_process_group", "_new_process_group_helper")
 
 
-@functools.cache
-def start(channel: Channel, failed: threading.Event) -> None:
-    """`failed` is set if the script ends with an error."""
-    logs.configure()
-    _log.debug("torch is imported")
-    call_tracking.install()
-    monitor = _Monitor(channel)
-    atexit.register(monitor.finish, failed)  # so it runs after the script's own handlers
-    # The thread inherits the mask, and so leaves every signal to the script.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    threading.Thread(target=monitor.serve, name="nbaccel control", daemon=True).start()
-    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-
-class _Monitor:
-    def __init__(self, channel: Channel) -> None:
-        self._channel, self._pid = channel, os.getpid()
-        self._world_size = int(os.environ["WORLD_SIZE"])
-        self._prober = probing.Prober(threading.main_thread(), self._pid)
+class Monitor:
+    def __init__(self, channel: Channel, world_size: int) -> None:
+        logs.configure()
+        _log.debug("torch is imported")
+        call_tracking.install()
+        self._channel, self._world_size = channel, world_size
+        self._prober = probing.Prober(threading.main_thread(), os.getpid())
         self._looking = threading.Lock()
         self._draining = self._has_ended = False
+        # The thread inherits the mask, and so leaves every signal to the script.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        threading.Thread(target=self._serve, name="nbaccel control", daemon=True).start()
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    def serve(self) -> None:
+    def _serve(self) -> None:
         with suppress(EOFError, OSError):
             self._channel.send(Ready())
             while True:
@@ -75,12 +65,10 @@ class _Monitor:
             handling=failures.in_flight(threading.main_thread()) if thorough else None,
         )
 
-    def finish(self, failed: threading.Event) -> None:
+    def finish(self, has_failed: bool) -> None:
         """End the groups, and this thread's work, before Python shuts down under them."""
-        if os.getpid() != self._pid:
-            return
         with suppress(OSError, RuntimeError):
-            if not failed.is_set():  # or its peers may never come
+            if not has_failed:  # or its peers may never come
                 self._draining = True
                 device_queue.drain(_devices_in_use()[0])
                 if calls := _all_calls(device_queue.calls()):

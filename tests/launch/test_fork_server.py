@@ -1,6 +1,7 @@
 """The fork server is quick to fork from, and never makes a rank differ from a fresh process."""
 
 import os
+import re
 import site
 import subprocess
 import sys
@@ -148,3 +149,21 @@ print(distance(model, in_one_process(12, 1)) < 1e-5, file)
     assert output.split() == ["True", str(packages / "nbaccel" / "__init__.py")]
     assert (packages / "nbaccel" / "py.typed").exists()
     subprocess.run([python.with_name("nbaccel"), "--help"], cwd=tmp_path, check=True)
+
+
+def test_the_debug_log_tells_what_each_process_did_and_when(kernel):
+    launch = "pids = notebook_launcher(lambda: (os.getpid(), os.getppid()), (), 2, results='all')"
+    assert kernel.run(launch).text == ""
+    try:
+        log = kernel.run(f"os.environ['NBACCEL_LOG'] = 'debug'\n{launch}").text
+        kernel.run("os.environ['NBACCEL_LOG'] = 'loud'")
+        assert "NBACCEL_LOG is 'loud'" in kernel.fail(launch).error["evalue"]
+    finally:
+        kernel.run("del os.environ['NBACCEL_LOG']")
+    (first, server), (second, _) = kernel.value("pids")
+    assert set(re.findall(r"\d\d:\d\d:\d\d\.\d+ nbaccel\.(\w+)\[(\d+)\]", log)) == {
+        *((part, str(kernel.pid)) for part in ("host", "job")),
+        *(("worker", str(pid)) for pid in (first, second)),
+        ("forkserver", str(server)),
+    }
+    assert kernel.run(launch).text == ""

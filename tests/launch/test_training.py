@@ -91,6 +91,20 @@ def test_own_init_process_group_works_after_overwriting_the_port(kernel):
     assert kernel.value("type(model) is Net and distance(model, in_one_process(12, 1)) < 1e-5")
 
 
+def test_dropping_a_ddp_module_after_its_group_is_destroyed_does_not_hang(kernel):
+    """It is a race between torch's threads, which a launch on busy cores often loses."""
+    kernel.run("""
+        def brief():
+            for _ in range(30):
+                dist.init_process_group("gloo")
+                ddp = nn.parallel.DistributedDataParallel(nn.Linear(4, 4))
+                ddp(torch.ones(2, 4)).sum().backward()
+                dist.destroy_process_group()
+                del ddp
+        notebook_launcher(brief, (), 3, timeout=60)
+    """)
+
+
 def test_transformers_trainer_trains_as_one_group(kernel):
     kernel.run("""
         from transformers import Trainer, TrainingArguments
