@@ -30,8 +30,22 @@ def find_executable_batch_size(
 ) -> Any:
     """Decorate `function(batch_size, ...)` so that it is tried again when memory runs out.
 
-    Call the result without the batch size. If any rank runs out, all start again with nine tenths
-    of it, or with what `reduce_batch_size_fn` returns; that may take the size that failed.
+    Every rank must call the result. If any rank runs out, all start again with a smaller size.
+
+    Args:
+        function: Takes the batch size first. Leave it out to get a decorator.
+        starting_batch_size: The size that each call tries first.
+        reduce_batch_size_fn: Returns the next size, and may take the one that failed. By default
+            the next is nine tenths of it.
+
+    Returns:
+        `function` without its first argument. It raises `RuntimeError` if no size fits.
+
+    Example:
+        >>> @find_executable_batch_size(starting_batch_size=256)
+        ... def train(batch_size):
+        ...     ...
+        >>> train()
     """
     if function is None:
         return functools.partial(

@@ -75,6 +75,7 @@ class Accelerator(Process):
         dynamo_plugin: The same, in more detail.
         step_scheduler_once_per_update: In a loader's loop, advance a prepared scheduler once for
             each update, and not once for each rank.
+        **unsupported: Accelerate's other arguments, which are refused by name.
     """
 
     def __init__(
@@ -170,6 +171,7 @@ class Accelerator(Process):
 
     @property
     def mixed_precision(self) -> str:
+        """The precision in force: `"no"`, `"fp16"`, `"bf16"` or `"fp8"`."""
         return self._strategy.settings.mixed_precision
 
     @property
@@ -184,6 +186,7 @@ class Accelerator(Process):
 
     @property
     def gradient_accumulation_steps(self) -> int:
+        """How many batches make one update under `accumulate`. It can be assigned."""
         return self.gradient_state.num_steps
 
     @gradient_accumulation_steps.setter
@@ -194,22 +197,27 @@ class Accelerator(Process):
 
     @property
     def split_batches(self) -> bool:
+        """Whether a loader's `batch_size` is that of all ranks together, not of each."""
         return self.dataloader_config.split_batches
 
     @property
     def dispatch_batches(self) -> bool | None:
+        """Whether rank 0 reads the data for all ranks. `None`: for iterable datasets only."""
         return self.dataloader_config.dispatch_batches
 
     @property
     def use_seedable_sampler(self) -> bool:
+        """Whether shuffling depends on nothing but `data_seed` and the epoch."""
         return self.dataloader_config.use_seedable_sampler
 
     @property
     def non_blocking(self) -> bool:
+        """Whether loaders were asked not to wait for their copies to the device."""
         return self.dataloader_config.non_blocking
 
     @property
     def even_batches(self) -> bool:
+        """Whether loaders pad an epoch, so that ranks take equally many steps. Assignable."""
         return self.dataloader_config.even_batches
 
     @even_batches.setter
@@ -218,10 +226,12 @@ class Accelerator(Process):
 
     @property
     def project_dir(self) -> _Path | None:
+        """The folder for logs and automatically named checkpoints, if one was given."""
         return self.project_configuration.project_dir
 
     @property
     def logging_dir(self) -> _Path | None:
+        """The folder that trackers write in. By default, `project_dir`."""
         return self.project_configuration.logging_dir
 
     @property
@@ -234,8 +244,20 @@ class Accelerator(Process):
     def prepare(self, *args: Any, device_placement: Sequence[bool | None] | None = None) -> Any:
         """Make models, optimizers, loaders and schedulers work across the ranks.
 
-        They come back in the order given, and anything else comes back as it is. Preparing an
-        object again gives the same result. `device_placement` has one entry for each argument.
+        Every rank must call it, with the same kinds of object in the same order. Preparing an
+        object again gives the same result.
+
+        Args:
+            *args: Models, optimizers, `DataLoader`s and torch's learning-rate schedulers, in any
+                order. Anything else comes back as it is.
+            device_placement: For each of `args`, whether to move it (or a loader's batches) to
+                `device`. `None` follows the accelerator's `device_placement`.
+
+        Returns:
+            The objects to train with, as a tuple in the order given. One object comes back bare.
+
+        Example:
+            >>> model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
         """
         chosen = [None] * len(args) if device_placement is None else device_placement
         if not isinstance(chosen, Sequence) or len(chosen) != len(args):
@@ -247,18 +269,47 @@ class Accelerator(Process):
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> Any:
-        """`prepare` for one model. With `evaluation_mode`, only its device and precision."""
+        """`prepare` for one model. Every rank must call it, unless with `evaluation_mode`.
+
+        Args:
+            model: The model.
+            device_placement: Whether to move it to `device`. `None` follows the accelerator's.
+            evaluation_mode: Give it only its device, precision and compilation. It is not sharded,
+                and its gradients are not averaged over the ranks.
+
+        Returns:
+            The model to call in its place.
+
+        Example:
+            >>> teacher = accelerator.prepare_model(teacher, evaluation_mode=True)
+        """
         if not evaluation_mode:
             return self.prepare(model, device_placement=[device_placement])
         place = self.device_placement if device_placement is None else device_placement
         return self._preparer.for_inference(model, place)
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
-        """`prepare` for one optimizer."""
+        """`prepare` for one optimizer. Every rank must call it.
+
+        Args:
+            optimizer: The optimizer.
+            device_placement: Has no effect: an optimizer's state follows its parameters.
+
+        Returns:
+            An optimizer whose `step` and `zero_grad` act only on the last batch of an update.
+        """
         return self.prepare(optimizer, device_placement=[device_placement])
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
-        """`prepare` for one scheduler, which need not be one of torch's."""
+        """`prepare` for one scheduler, which need not be one of torch's. Every rank must call it.
+
+        Args:
+            scheduler: An object with a `step` method. To be checkpointed, it also needs
+                `state_dict` and `load_state_dict`.
+
+        Returns:
+            A scheduler whose `step` keeps pace with the optimizer's updates.
+        """
         return self._preparer.prepare([scheduler], [True], role="schedulers")[0]
 
     def prepare_data_loader(
@@ -267,7 +318,16 @@ class Accelerator(Process):
         device_placement: bool | None = None,
         slice_fn_for_dispatch: None = None,
     ) -> Any:
-        """`prepare` for one loader."""
+        """`prepare` for one loader. Every rank must call it.
+
+        Args:
+            data_loader: A loader over the whole dataset.
+            device_placement: Whether to move batches to `device`. `None` follows the accelerator's.
+            slice_fn_for_dispatch: Not supported, and must be `None`.
+
+        Returns:
+            A loader that yields this rank's share of the batches.
+        """
         if slice_fn_for_dispatch is not None:
             raise ConfigError("slice_fn_for_dispatch is not supported: ranks get whole batches.")
         return self.prepare(data_loader, device_placement=[device_placement])
@@ -277,16 +337,50 @@ class Accelerator(Process):
     ) -> Any:
         """The model as it was before `prepare`, with the trained weights.
 
-        It never has mixed precision of its own: call it under `autocast`, or call the prepared one.
+        Any rank may call it alone. A sharded model stays sharded: see `get_state_dict`.
+
+        Args:
+            model: A prepared model. One that has no wrapper comes back as it is.
+            keep_fp32_wrapper: Has no effect. The result never has mixed precision of its own: call
+                it under `autocast`, or call the prepared one.
+            keep_torch_compile: Keep the wrapper that your own `torch.compile` put around it.
+
+        Returns:
+            The model inside, which shares its parameters with the prepared one.
         """
         return handoff.unwrap(model, keep_compiled=keep_torch_compile)
 
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
-        """`dataloader` without its first batches. After `load_state`, it does not skip twice."""
+        """A loader without its first batches. Every rank must skip equally many.
+
+        Args:
+            dataloader: A `DataLoader`, prepared or not.
+            num_batches: How many to leave out of each pass. They count from the start of the epoch,
+                so after `load_state` nothing is skipped twice.
+
+        Returns:
+            A new loader. Go back to `dataloader` for the next whole epoch.
+
+        Example:
+            >>> rest_of_epoch = accelerator.skip_first_batches(loader, 100)
+        """
         return skip_first_batches(dataloader, num_batches)
 
     def free_memory(self, *objects: Any) -> list[None]:
-        """Let go of everything prepared. Returns a `None` to assign to each of `objects`."""
+        """Let go of everything prepared, and empty the device's cache. Every rank must call it.
+
+        Memory is freed only once your own variables let go too. Objects that were given to
+        `register_for_checkpointing` stay registered. `clear` is another name for this method.
+
+        Args:
+            *objects: The values of the variables that you will assign the result to.
+
+        Returns:
+            A list with one `None` for each of `objects`.
+
+        Example:
+            >>> model, optimizer = accelerator.free_memory(model, optimizer)
+        """
         self._preparer.clear()
         return memory.release_memory(*objects)
 
@@ -299,12 +393,17 @@ class Accelerator(Process):
     ) -> None:
         """Backpropagate `loss`, scaled for mixed precision and accumulation.
 
-        If `loss` is a mean over a varying number of tokens or samples, give that as `weight`.
-        The gradient is then that of one mean over all ranks and all batches of the update.
+        Every rank must call it, in place of `loss.backward()`.
 
-        ```python
-        accelerator.backward(loss, weight=(labels != -100).sum())
-        ```
+        Args:
+            loss: This rank's mean loss over one batch. Do not divide it by the accumulation steps.
+            weight: How many tokens or samples `loss` is the mean of, if that varies. The gradient
+                is then that of one mean over all ranks and all batches of the update. Give it for
+                every batch of an update, or for none.
+            **kwargs: Passed to `Tensor.backward`, such as `retain_graph=True`.
+
+        Example:
+            >>> accelerator.backward(loss, weight=(labels != -100).sum())
         """
         if not self._roster.is_settled:
             self._roster.settle()
@@ -313,17 +412,39 @@ class Accelerator(Process):
     def accumulate(self, *models: nn.Module) -> AbstractContextManager[None]:
         """Count the block as one batch. Optimizers and schedulers act only on an update's last.
 
-        ```python
-        with accelerator.accumulate(model):
-            accelerator.backward(loss_fn(model(x), y))
-            optimizer.step()
-            optimizer.zero_grad()
-        ```
+        Every rank must enter it. An update ends after `gradient_accumulation_steps` batches and, by
+        default, at a prepared loader's last batch. `sync_gradients` says when.
+
+        Args:
+            *models: The models that the block trains. Their gradients need not cross the ranks
+                until the last batch.
+
+        Returns:
+            A context manager.
+
+        Example:
+            >>> with accelerator.accumulate(model):
+            ...     accelerator.backward(loss_fn(model(x), y))
+            ...     optimizer.step()
+            ...     optimizer.zero_grad()
         """
         return self.gradient_state.accumulate([self._as_prepared(model) for model in models])
 
     def no_sync(self, model: nn.Module) -> AbstractContextManager[object]:
-        """Keep on this rank the gradients of the forward and backward passes in the block."""
+        """Keep on this rank the gradients of the forward and backward passes in the block.
+
+        Every rank must enter it for the same batches. `accumulate` does this by itself.
+
+        Args:
+            model: A prepared model.
+
+        Returns:
+            A context manager.
+
+        Example:
+            >>> with accelerator.no_sync(model):
+            ...     accelerator.backward(loss_fn(model(x), y))
+        """
         return self._strategy.no_sync(self._as_prepared(model))
 
     def _as_prepared(self, model: Any) -> Any:
@@ -347,24 +468,64 @@ class Accelerator(Process):
     def autocast(
         self, autocast_handler: options.AutocastKwargs | None = None
     ) -> AbstractContextManager[object]:
-        """Use mixed precision in the block. A prepared model does so by itself."""
+        """Use mixed precision in the block. A prepared model does so by itself.
+
+        Any rank may enter it alone.
+
+        Args:
+            autocast_handler: Options for this block, in place of those in `kwargs_handlers`.
+
+        Returns:
+            A context manager.
+
+        Example:
+            >>> with accelerator.autocast():
+            ...     loss = perceptual_loss(model(x), y)
+        """
         return self._strategy.precision.autocast(autocast_handler)
 
     def clip_grad_norm_(
         self, parameters: Iterable[Tensor] | Tensor, max_norm: float, norm_type: float = 2
     ) -> Tensor:
-        """Clip an update's gradients by their norm, and return the norm that they had.
+        """Clip an update's gradients by their norm. Every rank must call it.
 
-        Before the last batch of an update it changes nothing.
+        Call it between `backward` and `optimizer.step()`. It undoes fp16's loss scale first. Before
+        the last batch of an update it changes nothing.
+
+        Args:
+            parameters: The parameters whose gradients are measured and clipped together.
+            max_norm: The largest norm that they may have.
+            norm_type: The order of the norm, which may be `float("inf")`.
+
+        Returns:
+            The norm before clipping, as a tensor with one element.
+
+        Example:
+            >>> norm = accelerator.clip_grad_norm_(model.parameters(), 1.0)
         """
         return self.gradient_state.clip_grad_norm_(parameters, max_norm, norm_type)
 
     def clip_grad_value_(self, parameters: Iterable[Tensor] | Tensor, clip_value: float) -> None:
-        """Clip each element of an update's gradients. Before its last batch it changes nothing."""
+        """Clip each element of an update's gradients. Every rank must call it.
+
+        It undoes fp16's loss scale first. Before the last batch of an update it changes nothing.
+
+        Args:
+            parameters: The parameters whose gradients are clipped.
+            clip_value: Elements are kept between `-clip_value` and `clip_value`.
+        """
         self.gradient_state.clip_grad_value_(parameters, clip_value)
 
     def unscale_gradients(self, optimizer: Optimizer | Sequence[Optimizer] | None = None) -> None:
-        """Give an update's gradients their true size, for `optimizer` or for all."""
+        """Undo fp16's loss scale, so that gradients can be read or edited at their true size.
+
+        Every rank must call it. It changes nothing before the last batch of an update, or when it
+        is called again. Clipping and `optimizer.step()` do it by themselves.
+
+        Args:
+            optimizer: The optimizer, or several, whose gradients to unscale. By default all that
+                were prepared.
+        """
         chosen = self._run.optimizers if optimizer is None else optimizer
         groups = (
             g
@@ -376,10 +537,22 @@ class Accelerator(Process):
     def join_uneven_inputs(
         self, joinables: Sequence[Any], even_batches: bool | None = None
     ) -> AbstractContextManager[None]:
-        """Let the ranks take different numbers of steps with the models in `joinables`.
+        """Let the ranks take different numbers of steps in the block, under DDP.
 
-        `even_batches` overrides that setting of the prepared loaders in the block. At its end all
-        ranks have the weights, optimizers and schedulers of the one that went on longest.
+        Every rank must enter it. At its end all ranks have the weights, optimizers and schedulers
+        of the one that went on longest.
+
+        Args:
+            joinables: The prepared models that the block trains.
+            even_batches: Overrides that setting of the prepared loaders in the block.
+
+        Returns:
+            A context manager.
+
+        Example:
+            >>> with accelerator.join_uneven_inputs([model], even_batches=False):
+            ...     for x, y in loader:
+            ...         train_step(x, y)
         """
         prepared = [self._as_prepared(joinable) for joinable in joinables]
         return joining.uneven_inputs(self._run, prepared, self.dataloader_config, even_batches)
@@ -387,43 +560,118 @@ class Accelerator(Process):
     def profile(
         self, profile_handler: options.ProfileKwargs | None = None
     ) -> AbstractContextManager[torch.profiler.profile]:
-        """Run torch's profiler over the block."""
+        """Run torch's profiler over the block. Any rank may enter it alone.
+
+        Args:
+            profile_handler: What to record, and where to write the trace. By default the
+                `ProfileKwargs` in `kwargs_handlers`, if there is one.
+
+        Returns:
+            A context manager that gives the `torch.profiler.profile`.
+
+        Example:
+            >>> with accelerator.profile() as profiler:
+            ...     model(x)
+            >>> accelerator.print(profiler.key_averages().table())
+        """
         chosen = profile_handler or options.find(self._handlers, options.ProfileKwargs)
         return profiling.profile(chosen, self.process_index)
 
     # Collectives
 
     def gather(self, tensor: Any, *, with_grad: bool = False) -> Any:
-        """Every rank's tensors or numbers, in any nesting, joined along the first dimension.
+        """Join the ranks' tensors along the first dimension. Every rank must call it.
 
-        That dimension may differ between ranks. With `with_grad`, gradients flow back to each
-        part, so a loss that all compute from the result has the gradient of the unsplit batch.
+        To evaluate on a prepared loader, use `gather_for_metrics`, which drops its padding.
+
+        Args:
+            tensor: A tensor, array or number, or a nested list, tuple or dict of them. The first
+                dimension may differ between ranks, and a scalar counts as one row.
+            with_grad: Let gradients flow back to each rank's part, so that a loss which all compute
+                from the result has the gradient of the unsplit batch.
+
+        Returns:
+            The same structure on every rank, each tensor holding the ranks' rows in rank order.
+
+        Example:
+            >>> accelerator.gather(torch.tensor([accelerator.process_index]))
+            tensor([0, 1])
         """
         return collectives.gather(self._communicator, tensor, with_grad)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         """`gather`, without the samples that pad a loader's last batch. It takes objects too.
 
-        With `use_gather_object`, every list counts as a list of samples, even a list of tensors.
+        Every rank must call it: in the loader's loop for one batch, or straight after the loop for
+        all of them. It warns if it cannot tell which entries are padding.
+
+        Args:
+            input_data: Tensors, arrays or lists with one entry for each sample, in any nesting.
+            use_gather_object: Take every list for a list of samples, even a list of tensors.
+
+        Returns:
+            The same structure, with each sample once and in the loader's order.
+
+        Example:
+            >>> for x, y in loader:
+            ...     guesses, labels = accelerator.gather_for_metrics((model(x).argmax(1), y))
         """
         return metrics.gather_for_metrics(self._communicator, input_data, use_gather_object)
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
-        """The ranks' `"sum"`, `"mean"`, `"max"` or `"min"` of each tensor, times `scale`."""
+        """Combine tensors across the ranks, element by element. Every rank must call it.
+
+        Args:
+            tensor: A tensor, array or number, or a nested list, tuple or dict of them, with the
+                same shapes on every rank. It is not changed.
+            reduction: `"sum"`, `"mean"`, `"max"` or `"min"`. `"none"` gives a copy of this rank's
+                own.
+            scale: A factor for the combined values.
+
+        Returns:
+            The same structure, with the same tensors on every rank.
+
+        Example:
+            >>> correct = accelerator.reduce((logits.argmax(1) == y).sum())
+        """
         return collectives.reduce(self._communicator, tensor, reduction, scale)
 
     def pad_across_processes(
         self, tensor: Any, dim: int = 0, pad_index: float = 0, pad_first: bool = False
     ) -> Any:
-        """Each tensor, padded along `dim` to the largest size that any rank has."""
+        """Pad tensors to the largest size that any rank has. Every rank must call it.
+
+        Args:
+            tensor: A tensor, or a nested list, tuple or dict of tensors.
+            dim: The dimension to pad. A tensor that lacks it is left as it is.
+            pad_index: The value to pad with.
+            pad_first: Pad at the start, not at the end.
+
+        Returns:
+            The same structure, with this rank's padded tensors.
+
+        Example:
+            >>> tokens = accelerator.gather(accelerator.pad_across_processes(tokens, dim=1))
+        """
         return collectives.pad(self._communicator, tensor, dim, pad_index, pad_first)
 
     def set_trigger(self) -> None:
-        """Make the next `check_trigger` true on every rank, as for stopping early."""
+        """Make the next `check_trigger` true on every rank. Any rank may call it alone."""
         self._triggered = True
 
     def check_trigger(self) -> bool:
-        """Whether any rank has called `set_trigger` since the last check. Every rank calls this."""
+        """Ask whether any rank has called `set_trigger`. Every rank must call it.
+
+        Returns:
+            Whether one has since the last check. All ranks get the same answer.
+
+        Example:
+            >>> for x, y in loader:
+            ...     if train_step(x, y).isnan():
+            ...         accelerator.set_trigger()
+            ...     if accelerator.check_trigger():
+            ...         break
+        """
         mine, self._triggered = self._triggered, False
         return any(self._communicator.exchange("check_trigger()", mine))
 
@@ -432,9 +680,25 @@ class Accelerator(Process):
     def save_state(
         self, output_dir: _Path | None = None, safe_serialization: bool = True, **options: Any
     ) -> Path:
-        """Save all that is needed to go on exactly, and return the folder. Every rank calls this.
+        """Save all that is needed to go on exactly. Every rank must call it.
 
-        If it is cut short, the checkpoint that was there before still loads.
+        That is everything prepared or registered, the loss scaler, the random generators and a
+        half-finished update. If it is cut short, the checkpoint that was there before still loads.
+
+        Args:
+            output_dir: The folder, which is the same on every rank. Leave it out if the
+                `ProjectConfiguration` has `automatic_checkpoint_naming=True`.
+            safe_serialization: Must be true: there is one format, and it holds any state.
+            **options: None is supported, and each is refused by name.
+
+        Returns:
+            The folder that was written.
+
+        Raises:
+            CheckpointError: The checkpoint could not be written.
+
+        Example:
+            >>> accelerator.save_state("checkpoints/last")
         """
         return self._keeper.save_state(output_dir, safe_serialization, **options)
 
@@ -444,30 +708,92 @@ class Accelerator(Process):
         load_kwargs: dict[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        """Restore what `save_state` saved, loaders' positions included. Every rank calls this.
+        """Restore what `save_state` saved, loaders' positions included. Every rank must call it.
 
-        With automatic naming and no `input_dir`, it takes the latest checkpoint.
+        First prepare and register what the saving run did, in the same order. The number of ranks
+        may differ. It also reads Accelerate's checkpoints, unless they are sharded.
+
+        Args:
+            input_dir: The folder. With automatic naming, by default the latest checkpoint.
+            load_kwargs: `{"weights_only": False}` also loads state that was saved by pickle, which
+                runs code from the file.
+            **options: `strict` and `assign`, as in a model's `load_state_dict`. `map_location` may
+                be `"cpu"` or `"on_device"`, and has no effect.
+
+        Raises:
+            CheckpointError: The checkpoint is damaged, or does not fit what was prepared.
+
+        Example:
+            >>> model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+            >>> accelerator.load_state("checkpoints/last")
         """
         self._keeper.load_state(input_dir, load_kwargs, **options)
 
     def register_for_checkpointing(self, *objects: Any) -> None:
-        """Save and load `objects` too, through their `state_dict` and `load_state_dict`."""
+        """Include more objects in `save_state` and `load_state`.
+
+        Every rank must call it, in the same order. Each rank gets its own state back.
+
+        Args:
+            *objects: Each has a `state_dict` and a `load_state_dict` method.
+
+        Example:
+            >>> accelerator.register_for_checkpointing(moving_average)
+        """
         self._keeper.register_for_checkpointing(*objects)
 
     def register_save_state_pre_hook(self, hook: Callable[..., None]) -> RemovableHandle:
-        """Call `hook(models, weights, folder)` in `save_state`. It may pop what it saves."""
+        """Have `save_state` call a function before it writes. Every rank must register it.
+
+        Args:
+            hook: Called on each rank as `hook(models, weights, folder)`, with lists of the prepared
+                models and of their state dicts. What it writes in `folder` becomes part of the
+                checkpoint, and what it pops from `weights` is not saved.
+
+        Returns:
+            A handle whose `remove()` undoes this.
+        """
         return self._keeper.register_save_state_pre_hook(hook)
 
     def register_load_state_pre_hook(self, hook: Callable[..., None]) -> RemovableHandle:
-        """Call `hook(models, folder)` in `load_state`. It may pop models that it loads."""
+        """Have `load_state` call a function before it loads. Every rank must register it.
+
+        Args:
+            hook: Called on each rank as `hook(models, folder)`, with a list of the prepared models.
+                It pops those that it loads by itself.
+
+        Returns:
+            A handle whose `remove()` undoes this.
+        """
         return self._keeper.register_load_state_pre_hook(hook)
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
-        """The whole state of `model` under its own keys. If sharded, every rank calls this."""
+        """The whole state of a model. Under FSDP or ZeRO-3, every rank must call it.
+
+        Args:
+            model: A model, prepared or not.
+            unwrap: Has no effect: the keys never have a wrapper's prefix.
+
+        Returns:
+            A state dict of whole tensors, which the unprepared model can load.
+        """
         return self._keeper.get_state_dict(self._as_prepared(model), unwrap)
 
     def save(self, obj: Any, f: _Path | BinaryIO, safe_serialization: bool = False) -> None:
-        """`torch.save`, or safetensors, on rank 0 only."""
+        """Write an object to a file on rank 0, and do nothing on the other ranks.
+
+        Rank 0 may call it alone, and the others do not wait for the file. With `save_on_each_node`,
+        the first rank of each machine writes.
+
+        Args:
+            obj: What `torch.save` takes. For a sharded model, pass what `get_state_dict` returns.
+            f: A path or an open binary file. A file that is replaced stays whole until the new one
+                is.
+            safe_serialization: Write safetensors, for which `obj` must be a dict of tensors.
+
+        Example:
+            >>> accelerator.save(accelerator.get_state_dict(model), "weights.pt")
+        """
         self._keeper.save(obj, f, safe_serialization)
 
     def save_model(
@@ -477,7 +803,21 @@ class Accelerator(Process):
         max_shard_size: int | str = "10GB",
         safe_serialization: bool = True,
     ) -> None:
-        """Write `model.safetensors`, or shards and their index, as `from_pretrained` opens them."""
+        """Write a model's weights in the layout that `from_pretrained` opens.
+
+        If the model is sharded, every rank must call it. Otherwise rank 0 writes, and the others do
+        not wait for it. A Hugging Face model's config is written too.
+
+        Args:
+            model: A model, prepared or not.
+            save_directory: The folder, which is made if need be.
+            max_shard_size: Bytes, or text such as `"2GB"`. A larger model is split into several
+                files with an index.
+            safe_serialization: Write `model.safetensors`, not `pytorch_model.bin`.
+
+        Example:
+            >>> accelerator.save_model(model, "trained")
+        """
         prepared = self._as_prepared(model)
         self._keeper.save_model(prepared, save_directory, max_shard_size, safe_serialization)
 
@@ -494,7 +834,18 @@ class Accelerator(Process):
         config: Mapping[str, Any] | None = None,
         init_kwargs: Mapping[str, Mapping[str, Any]] | None = None,
     ) -> None:
-        """Start a run in each tracker of `log_with`. `init_kwargs` is keyed by tracker."""
+        """Start a run in each tracker of `log_with`, after finishing any earlier one.
+
+        Call it on every rank. The built-in trackers start on rank 0 only, and no rank waits.
+
+        Args:
+            project_name: The name of the project, experiment or folder, as the tracker has it.
+            config: Hyperparameters to record.
+            init_kwargs: More arguments for each tracker, by its name.
+
+        Example:
+            >>> accelerator.init_trackers("mnist", {"lr": 1e-3}, {"wandb": {"tags": ["baseline"]}})
+        """
         self._trackers.start(project_name, config, init_kwargs)
 
     def log(
@@ -503,13 +854,34 @@ class Accelerator(Process):
         step: Any = None,
         log_kwargs: Mapping[str, Mapping[str, Any]] | None = None,
     ) -> None:
-        """Send `values` to the notebook's live chart and to each tracker."""
+        """Send values to the notebook's live chart and to each tracker.
+
+        Any rank may call it alone. The chart shows the mean of the ranks that log a name, and the
+        built-in trackers record rank 0's values.
+
+        Args:
+            values: Values by name. Pass a tensor with one element as it is: it is read later, so
+                that the loop does not wait for the device.
+            step: The position on the x-axis. By default, one more than the last.
+            log_kwargs: More arguments for each tracker's `log`, by the tracker's name.
+
+        Example:
+            >>> accelerator.log({"loss": loss}, step=step)
+        """
         self._trackers.log(values, step, log_kwargs)
 
     def get_tracker(self, name: str, unwrap: bool = False) -> Any:
-        """The tracker called `name`, or with `unwrap` its library's own object."""
+        """Find a tracker that `init_trackers` has started. Any rank may call it alone.
+
+        Args:
+            name: Its name, such as `"wandb"`.
+            unwrap: Give its library's own object, such as the `wandb.Run`.
+
+        Returns:
+            The tracker. On a rank where it does not write, a stand-in whose methods do nothing.
+        """
         return self._trackers.get(name, unwrap)
 
     def end_training(self) -> None:
-        """Finish the trackers' runs. The ranks can still work together afterwards."""
+        """Finish the trackers' runs. Call it on every rank. The ranks can still work together."""
         self._trackers.finish()

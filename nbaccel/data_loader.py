@@ -14,9 +14,15 @@ __all__ = ["skip_first_batches"]
 
 
 def skip_first_batches(dataloader: DataLoader[Any], num_batches: int = 0) -> Any:
-    """`dataloader` without the first `num_batches` of each pass.
+    """A loader without its first batches. Every rank must skip equally many.
 
-    They count from the start of the epoch, so after `load_state` nothing is skipped twice.
+    Args:
+        dataloader: A `DataLoader`, prepared or not.
+        num_batches: How many to leave out of each pass. They count from the start of the epoch, so
+            after `load_state` nothing is skipped twice.
+
+    Returns:
+        A new loader. Go back to `dataloader` for the next whole epoch.
     """
     if not isinstance(dataloader, DataLoader):
         raise TypeError(

@@ -16,15 +16,22 @@ _SHARDED = (DistributedType.FSDP, DistributedType.DEEPSPEED, DistributedType.XLA
 
 
 class LocalSGD:
-    """Averages the weights every `local_sgd_steps` calls of `step`, and at the end of the block.
+    """Lets each rank train by itself in a block, and averages their weights now and then.
 
-    ```python
-    with LocalSGD(accelerator, model, local_sgd_steps=8) as local_sgd:
-        for x, y in loader:
-            ...
-            optimizer.step()
-            local_sgd.step()
-    ```
+    Every rank must enter the block, and call `step` equally often. The weights are also averaged at
+    its end.
+
+    Args:
+        accelerator: It must not shard the model, or run on a TPU.
+        model: The prepared model.
+        local_sgd_steps: How many calls of `step` lie between two averages.
+        enabled: If false, gradients are averaged at every step as usual.
+
+    Example:
+        >>> with LocalSGD(accelerator, model, local_sgd_steps=8) as local_sgd:
+        ...     for x, y in loader:
+        ...         train_step(x, y)
+        ...         local_sgd.step()
     """
 
     def __init__(
@@ -55,7 +62,7 @@ class LocalSGD:
             self._average()
 
     def step(self) -> None:
-        """Count one step."""
+        """Count one step, and average the weights if that is due. Every rank must call it."""
         self.num_steps += 1
         if self.enabled and self.num_steps % self._period == 0:
             self._average()

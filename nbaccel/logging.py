@@ -48,7 +48,20 @@ class MultiProcessAdapter(logging.LoggerAdapter):  # type: ignore[type-arg]
 
 
 def get_logger(name: str, log_level: str | None = None) -> MultiProcessAdapter:
-    """The logger called `name`. `log_level` defaults to the variable `NBACCEL_LOG_LEVEL`."""
+    """A logger that speaks on rank 0 only, unless a call passes `main_process_only=False`.
+
+    A call with `in_order=True` logs rank after rank, and every rank must make it.
+
+    Args:
+        name: As for `logging.getLogger`.
+        log_level: Such as `"INFO"`. By default the variable `NBACCEL_LOG_LEVEL`, if it is set.
+
+    Returns:
+        An adapter around Python's logger of that name.
+
+    Example:
+        >>> get_logger(__name__).warning("Slow disk", main_process_only=False)
+    """
     logger = logging.getLogger(name)
     if level := log_level or os.environ.get("NBACCEL_LOG_LEVEL"):
         logger.setLevel(level.upper())

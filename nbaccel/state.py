@@ -36,7 +36,7 @@ class PartialState(Process):
         return functools.partial(PartialState, **self._arguments), ()
 
     def destroy_process_group(self) -> None:
-        """Close the process groups, if any."""
+        """Close the process groups, if any. Every rank must call it."""
         if dist.is_initialized():
             dist.destroy_process_group()
 
@@ -54,7 +54,12 @@ class PartialState(Process):
 
 
 class AcceleratorState(PartialState):
-    """What `Accelerator.state` is: a `PartialState` that also knows how that accelerator trains."""
+    """What `Accelerator.state` is: a `PartialState` that also knows how that accelerator trains.
+
+    Args:
+        mixed_precision: By default from the launcher, the environment or the config file.
+        cpu: Use the CPU even where there are accelerators.
+    """
 
     mixed_precision: str
     fsdp_plugin: Any = None

@@ -17,7 +17,15 @@ _LEAST_SPARE = 256 << 20  # Threads and kernels need some memory, however small 
 
 
 def get_max_memory(max_memory: MaxMemory | None = None) -> dict[Place, int]:
-    """`max_memory` in bytes. By default, what is free on each device, less a margin."""
+    """The memory that a model may take on each device.
+
+    Args:
+        max_memory: Budgets to convert, as in `{0: "10GiB", "cpu": "30GiB"}`. By default, what is
+            free on each device, less a margin.
+
+    Returns:
+        Bytes, by a GPU's index, `"cpu"` or `"disk"`.
+    """
     if max_memory is None:
         return {where: size - _spare(size) for where, size in _free().items()}
     if not isinstance(max_memory, Mapping):

@@ -27,7 +27,7 @@ def dispatch_model(
     preload_module_classes: Collection[str] | None = None,
     force_hooks: bool = False,
 ) -> nn.Module:
-    """Move `model`'s weights to the places in `device_map`, ready to run. Returns `model`.
+    """Move `model`'s weights to the places in `device_map`, ready to run.
 
     Example:
         >>> dispatch_model(model, {"encoder": 0, "decoder": 1})
@@ -43,6 +43,9 @@ def dispatch_model(
         skip_keys: Keys of inputs and outputs that are not moved between devices.
         preload_module_classes: Has no effect: a weight is fetched wherever it is used.
         force_hooks: Move inputs to the model even if it lies on one device.
+
+    Returns:
+        `model`, which is changed in place.
     """
     if offload_index:
         raise ConfigError(
@@ -74,9 +77,17 @@ def cpu_offload(
     state_dict: Mapping[str, Tensor] | None = None,
     preload_module_classes: Collection[str] | None = None,
 ) -> nn.Module:
-    """Keep `model`'s weights on the CPU, and run each block on `execution_device`.
+    """Keep a model's weights on the CPU, and bring each block to a device while it runs.
 
-    That device is by default the one that the model is on. See `dispatch_model` for the rest.
+    Args:
+        model: It is changed in place.
+        execution_device: Where the blocks run. By default the device that the model is on.
+        offload_buffers: Offload buffers along with parameters.
+        state_dict: Values to use in place of the model's own, which may then be empty.
+        preload_module_classes: Has no effect: a weight is fetched wherever it is used.
+
+    Returns:
+        `model`, ready to run.
     """
     device = _own_device(model) if execution_device is None else execution_device
     return dispatch_model(model, {"": "cpu"}, device, state_dict, offload_buffers=offload_buffers)
@@ -89,9 +100,17 @@ def disk_offload(
     offload_buffers: bool = False,
     preload_module_classes: Collection[str] | None = None,
 ) -> nn.Module:
-    """Keep `model`'s weights in `offload_dir`, and run each block on `execution_device`.
+    """Keep a model's weights on the disk, and bring each block to a device while it runs.
 
-    That device is by default the one that the model is on. See `dispatch_model` for the rest.
+    Args:
+        model: It is changed in place.
+        offload_dir: The folder for the weights' files, which are removed once nothing needs them.
+        execution_device: Where the blocks run. By default the device that the model is on.
+        offload_buffers: Offload buffers along with parameters.
+        preload_module_classes: Has no effect: a weight is fetched wherever it is used.
+
+    Returns:
+        `model`, ready to run.
     """
     device = _own_device(model) if execution_device is None else execution_device
     return dispatch_model(

@@ -25,6 +25,9 @@ def init_empty_weights(include_buffers: bool | None = None) -> AbstractContextMa
     Args:
         include_buffers: Leave buffers empty too. Those that no checkpoint holds, such as a rotary
             embedding's frequencies, then cannot be loaded.
+
+    Returns:
+        A context manager.
     """
     return init_on_device("meta", include_buffers)
 
@@ -33,7 +36,15 @@ def init_empty_weights(include_buffers: bool | None = None) -> AbstractContextMa
 def init_on_device(
     device: torch.device | str | int, include_buffers: bool | None = None
 ) -> Iterator[None]:
-    """Build models with their parameters on `device`, and their buffers if `include_buffers`."""
+    """Build models with their parameters on a chosen device.
+
+    Args:
+        device: Where each parameter goes as soon as its module registers it.
+        include_buffers: Make buffers, and every other new tensor, there too.
+
+    Returns:
+        A context manager.
+    """
     target = torch.device(device)
     moved = WeakIdKeyDictionary()
 

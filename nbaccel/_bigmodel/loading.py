@@ -66,6 +66,9 @@ def load_checkpoint_and_dispatch(
         full_state_dict: Must be true.
         broadcast_from_rank0: Must be false: each process reads the checkpoint itself.
         quantization: Store linear layers as `"int8"` or `"int4"`. It needs torchao.
+
+    Returns:
+        `model`. Its `hf_device_map` says where the weights went, if a `device_map` was given.
     """
     if _load_into_shards(model, checkpoint, strict, device_map, dtype, quantization):
         return model
@@ -115,9 +118,21 @@ def load_checkpoint_in_model(
 ) -> None:
     """Load `checkpoint` into `model`. To run it on several devices, call `dispatch_model` next.
 
-    Without a `device_map` weights stay where they are, and empty ones go to the CPU. Modules named
-    in `keep_in_fp32_modules` are exempt from `dtype`, and `offload_8bit_bnb` has no effect. The
-    other arguments are those of `load_checkpoint_and_dispatch`.
+    Args:
+        model: It is changed in place, and its weights may be empty.
+        checkpoint: A safetensors, `.bin` or `.pth` file, an index of shards, or a folder.
+        device_map: A GPU, `"cpu"` or `"disk"` for each module or weight, by name. Without it
+            weights stay where they are, and empty ones go to the CPU.
+        offload_folder: For weights on the disk that cannot be read from the checkpoint itself.
+        dtype: The type of floating-point weights. By default, the one that the model has.
+        offload_state_dict: Has no effect: no state dict is ever held.
+        offload_buffers: Offload buffers along with parameters.
+        keep_in_fp32_modules: Names of modules that get fp32 in place of `dtype`.
+        offload_8bit_bnb: Has no effect.
+        strict: Raise, instead of warning, if the checkpoint has weights that the model lacks.
+        full_state_dict: Must be true.
+        broadcast_from_rank0: Must be false: each process reads the checkpoint itself.
+        quantization: Store linear layers as `"int8"` or `"int4"`. It needs torchao.
     """
     if _load_into_shards(model, checkpoint, strict, device_map, dtype, quantization):
         return

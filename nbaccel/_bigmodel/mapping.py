@@ -45,6 +45,9 @@ def infer_auto_device_map(
         offload_buffers: Whether buffers will be offloaded along with parameters.
         fallback_allocation: Has no effect: a block that fits is always placed.
         quantization: How the weights will be quantised.
+
+    Returns:
+        A GPU's index, `"cpu"` or `"disk"` for each module or weight, by name.
     """
     budgets = get_max_memory(max_memory)
     weights = list_weights(model, no_split_module_classes)
@@ -67,9 +70,20 @@ def get_balanced_memory(
     *,
     quantization: Quantization | None = None,
 ) -> dict[Place, int]:
-    """A `max_memory` with which `infer_auto_device_map` spreads `model` evenly over the GPUs.
+    """Budgets with which `infer_auto_device_map` spreads a model evenly over the GPUs.
 
-    With `low_zero`, the first GPU takes only what the others cannot hold.
+    Args:
+        model: Its weights may be empty.
+        max_memory: The most for each device. By default, what is free, less a margin.
+        no_split_module_classes: Names of classes to keep on one device.
+        dtype: The type that the weights will be loaded in.
+        special_dtypes: Exceptions to `dtype`, by the name of the weight.
+        low_zero: Let the first GPU take only what the others cannot hold.
+        quantization: How the weights will be quantised.
+
+    Returns:
+        Bytes by device, to pass as `max_memory`. They are not lowered if the model overflows the
+        GPUs.
     """
     budgets = get_max_memory(max_memory)
     weights = list_weights(model, no_split_module_classes)
@@ -83,7 +97,17 @@ def compute_module_sizes(
     special_dtypes: Mapping[str, DType] | None = None,
     buffers_only: bool = False,
 ) -> dict[str, int]:
-    """The bytes in each module and weight, by name. A tied weight counts under its first name."""
+    """Measure each module and weight of a model. A tied weight counts under its first name.
+
+    Args:
+        model: Its weights may be empty.
+        dtype: The type that the weights will be loaded in. By default, the ones that they have.
+        special_dtypes: Exceptions to `dtype`, by the name of the weight.
+        buffers_only: Leave the parameters out.
+
+    Returns:
+        Bytes by name, where `""` is the whole model.
+    """
     totals: Counter[str] = Counter()
     for weight, size in _sizes(model, list_weights(model), dtype, special_dtypes, None, {}).items():
         if not (buffers_only and weight.is_parameter):
@@ -92,7 +116,14 @@ def compute_module_sizes(
 
 
 def find_tied_parameters(model: nn.Module) -> list[list[str]]:
-    """The names of each parameter that has more than one."""
+    """Find the parameters that a model uses in more than one place.
+
+    Args:
+        model: Its weights may be empty.
+
+    Returns:
+        For each such parameter, its names in sorted order.
+    """
     return [sorted(w.names) for w in list_weights(model) if w.is_parameter and len(w.slots) > 1]
 
 

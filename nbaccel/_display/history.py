@@ -26,6 +26,9 @@ def history(rank: int | None = None) -> dict[str, Series]:
 
     Args:
         rank: Whose values to give. By default each is the mean over the ranks that logged it.
+
+    Returns:
+        For each name, its `steps` and `values` as NumPy arrays.
     """
     if events.has_sink():
         raise NbaccelError("The history is kept in the kernel: call history() in an ordinary cell.")

@@ -28,6 +28,7 @@ class Process:
 
     @property
     def distributed_type(self) -> DistributedType:
+        """How the job is spread over devices, such as `DistributedType.MULTI_GPU`."""
         return self._distributed_type
 
     @property
@@ -47,35 +48,66 @@ class Process:
 
     @property
     def use_distributed(self) -> bool:
+        """Whether there is more than one rank."""
         return self.num_processes > 1
 
     @property
     def is_main_process(self) -> bool:
+        """Whether this is rank 0."""
         return self.process_index == 0
 
     @property
     def is_local_main_process(self) -> bool:
+        """Whether this is the first rank of its machine."""
         return self.local_process_index == 0
 
     @property
     def is_last_process(self) -> bool:
+        """Whether this is the rank with the highest number."""
         return self.process_index == self.num_processes - 1
 
     def print(self, *args: Any, **kwargs: Any) -> None:
-        """`print`, once on each machine."""
+        """`print`, on the first rank of each machine only. Any rank may call it alone.
+
+        Args:
+            *args: The values to print.
+            **kwargs: Passed to `print`.
+        """
         if self.is_local_main_process:
             builtins.print(*args, **kwargs)
 
     def wait_for_everyone(self) -> None:
-        """Return once every rank has called this."""
+        """Wait until all ranks have come this far. Every rank must call it.
+
+        Example:
+            >>> accelerator.save(results, "results.pt")
+            >>> accelerator.wait_for_everyone()  # Now any rank can read the file.
+        """
         self._communicator.barrier()
 
     def main_process_first(self) -> AbstractContextManager[None]:
-        """Let rank 0 finish the block before the others start it, as when it fills a cache."""
+        """Let rank 0 finish the block before the others start it. Every rank must enter it.
+
+        The block must make no collective call, since the ranks are not in it at the same time.
+
+        Returns:
+            A context manager.
+
+        Example:
+            >>> with accelerator.main_process_first():
+            ...     dataset = download_or_read_cache()
+        """
         return self._first(self.is_main_process, "main_process_first()")
 
     def local_main_process_first(self) -> AbstractContextManager[None]:
-        """`main_process_first`, for the first rank of each machine."""
+        """Let each machine's first rank finish the block before the others start it.
+
+        Every rank must enter it. Use it in place of `main_process_first` where machines share no
+        disk.
+
+        Returns:
+            A context manager.
+        """
         return self._first(self.is_local_main_process, "local_main_process_first()")
 
     @contextmanager
@@ -88,39 +120,98 @@ class Process:
 
     @contextmanager
     def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> Iterator[Any]:
-        """Give this rank its consecutive part of a list, tensor, dataset or dict of them.
+        """Give this rank its consecutive part of some inputs.
 
-        With `apply_padding`, short parts repeat the last item, so that all are equally long.
+        Every rank must pass the same inputs, since the ranks do not communicate.
 
-        ```python
-        with accelerator.split_between_processes(prompts) as mine:
-            answers = gather_object([answer(prompt) for prompt in mine])
-        ```
+        Args:
+            inputs: A list, tuple, tensor, array or Hugging Face dataset, or a dict of them with one
+                length. If they do not divide evenly, the first ranks get one item more.
+            apply_padding: Make all parts equally long, by repeating the last item.
+
+        Returns:
+            A context manager that gives this rank's part.
+
+        Example:
+            >>> with accelerator.split_between_processes(prompts) as mine:
+            ...     answers = gather_object([answer(prompt) for prompt in mine])
         """
         yield splitting.part_for(inputs, self.process_index, self.num_processes, apply_padding)
 
     def on_main_process(self, function: Function | None = None) -> Function:
-        """Decorate a function so that it does nothing, and returns `None`, except on rank 0."""
+        """Decorate a function so that it runs only on rank 0. Any rank may call it alone.
+
+        Args:
+            function: It must make no collective call.
+
+        Returns:
+            A function that does nothing, and returns `None`, on the other ranks.
+
+        Example:
+            >>> @accelerator.on_main_process
+            ... def report(accuracy):
+            ...     print(f"{accuracy:.1%}")
+        """
         return _only(function, self, "is_main_process", True)
 
     def on_local_main_process(self, function: Function | None = None) -> Function:
-        """Decorate a function so that it runs only on the first rank of each machine."""
+        """Decorate a function so that it runs only on the first rank of each machine.
+
+        Any rank may call it alone.
+
+        Args:
+            function: It must make no collective call.
+
+        Returns:
+            A function that does nothing, and returns `None`, on the other ranks.
+        """
         return _only(function, self, "is_local_main_process", True)
 
     def on_last_process(self, function: Function | None = None) -> Function:
-        """Decorate a function so that it runs only on the last rank."""
+        """Decorate a function so that it runs only on the last rank. Any rank may call it alone.
+
+        Args:
+            function: It must make no collective call.
+
+        Returns:
+            A function that does nothing, and returns `None`, on the other ranks.
+        """
         return _only(function, self, "is_last_process", True)
 
     def on_process(
         self, function: Function | None = None, process_index: int | None = None
     ) -> Function:
-        """Decorate a function so that it runs only on rank `process_index`."""
+        """Decorate a function so that it runs only on one rank. Any rank may call it alone.
+
+        Args:
+            function: It must make no collective call. Leave it out to get a decorator.
+            process_index: The rank, which must be given. A lone process runs it whatever this is.
+
+        Returns:
+            A function that does nothing, and returns `None`, on the other ranks.
+
+        Example:
+            >>> @accelerator.on_process(process_index=1)
+            ... def show(batch):
+            ...     print(batch.shape)
+        """
         return _only(function, self, "process_index", process_index)
 
     def on_local_process(
         self, function: Function | None = None, local_process_index: int | None = None
     ) -> Function:
-        """Decorate a function so that it runs only on that rank of each machine."""
+        """Decorate a function so that it runs only on one rank of each machine.
+
+        Any rank may call it alone.
+
+        Args:
+            function: It must make no collective call. Leave it out to get a decorator.
+            local_process_index: That rank's number on its machine, which must be given. A lone
+                process runs it whatever this is.
+
+        Returns:
+            A function that does nothing, and returns `None`, on the other ranks.
+        """
         return _only(function, self, "local_process_index", local_process_index)
 
 

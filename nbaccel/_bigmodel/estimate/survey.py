@@ -52,6 +52,9 @@ def estimate_memory(
             found; without one, the free memory of the machine, divided among the devices.
         optimizer: `"adam"` (also for AdamW), `"momentum"` (SGD with it) or `"sgd"`.
         lora_rank: The rank of the adapters on each linear layer.
+
+    Returns:
+        The bytes for each task, precision and strategy, which display as tables.
     """
     _require_counts(
         batch_size=batch_size,

@@ -89,7 +89,14 @@ def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 class DummyOptim:
-    """Stands in `prepare` for the optimizer of DeepSpeed's JSON, and fills its `"auto"` values."""
+    """Stands in `prepare` for the optimizer of DeepSpeed's JSON, and fills its `"auto"` values.
+
+    Args:
+        params: The parameters to train, or groups of them.
+        lr: The learning rate, where the JSON has `"auto"`.
+        weight_decay: The weight decay, likewise.
+        **kwargs: Values for its other `"auto"` parameters.
+    """
 
     _nbaccel_role = "optimizers"
 
@@ -105,6 +112,13 @@ class DummyScheduler:
 
     Without one there, `lr_scheduler_callable(optimizer)` makes it. It advances once with each
     update, by itself, so calling its `step` changes nothing.
+
+    Args:
+        optimizer: The optimizer, or the `DummyOptim`, that it is prepared with.
+        total_num_steps: The length of the schedule in updates, where the JSON has `"auto"`.
+        warmup_num_steps: The length of the warm-up, likewise.
+        lr_scheduler_callable: Builds the scheduler if the JSON defines none.
+        **kwargs: Values for its other `"auto"` parameters.
     """
 
     _nbaccel_role = "schedulers"

@@ -25,6 +25,9 @@ def config_widget() -> Any:
     """A form for the number of processes, the GPUs, precision, accumulation and strategy.
 
     Once applied, its settings are the defaults of `notebook_launcher` and `%%distributed`.
+
+    Returns:
+        The widget, which shows when it is a cell's last expression.
     """
     forks.prewarm()
     return ConfigWidget(machine.survey())
