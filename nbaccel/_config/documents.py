@@ -1,10 +1,11 @@
 """Parses the bytes of a YAML or JSON file into plain data, within fixed limits."""
 
-import codecs
 import json
+import math
 from collections.abc import Iterable
 from typing import Any
 
+import charset_normalizer
 import yaml
 
 from nbaccel._config.values import Invalid, is_blank, shown
@@ -14,9 +15,16 @@ MAX_VALUES = 2_000
 
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep."
 _TOO_MANY = f"it holds more than {MAX_VALUES} values."
+_NOT_TEXT = "it is not a text file, or its encoding cannot be decoded. Save it as UTF-8."
+
+# Settings are too short to tell code pages apart: left to guess, the library reads a Western path
+# as Polish or Chinese. Latin-1 takes any byte, so a comment may be in any code page.
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 
 # Word processors and web pages put these in place of the plain characters.
 _LOOKALIKES = str.maketrans("\u00a0\u2018\u2019\u201c\u201d", " ''\"\"", "\u200b\ufeff")
+# YAML forbids these control characters even in a comment, where another code page leaves them.
+_CONTROLS = dict.fromkeys(range(0x80, 0xA0), "\N{REPLACEMENT CHARACTER}")
 
 
 def parse(data: bytes) -> dict[Any, Any]:
@@ -38,11 +46,18 @@ def parse(data: bytes) -> dict[Any, Any]:
 
 
 def _decode(data: bytes) -> str:
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
+    # With no sample to score and no limit on its score, the first encoding that fits is the best.
+    match = charset_normalizer.from_bytes(
+        data,
+        steps=1,
+        chunk_size=1,
+        threshold=math.inf,
+        cp_isolation=_ENCODINGS,
+        preemptive_behaviour=False,
+    ).best()
+    if match is None:
+        raise Invalid(_NOT_TEXT)
+    return str(match)
 
 
 def _mapping(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
@@ -60,6 +75,14 @@ def _mapping(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
 class _Loader(yaml.BaseLoader):
     """Builds only text, lists and mappings, whatever tags the file has."""
 
+    def fetch_more_tokens(self) -> None:
+        try:
+            super().fetch_more_tokens()  # type: ignore[no-untyped-call]
+        except (ValueError, OverflowError):
+            # PyYAML hands the digits of an escape or a directive to `chr` and `int` unchecked.
+            problem = "an escape or a number is out of range"
+            raise Invalid(f"line {self.line + 1}: not valid YAML or JSON ({problem}).") from None
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         pairs = self.construct_pairs(node, deep=True)
         if not all(isinstance(key, str) for key, _ in pairs):
@@ -74,7 +97,7 @@ class _Loader(yaml.BaseLoader):
 
 
 def _yaml(text: str) -> Any:
-    lines = text.translate(_LOOKALIKES).splitlines()
+    lines = text.translate(_LOOKALIKES | _CONTROLS).splitlines()
     text = "\n".join(line.expandtabs(4) for line in lines)
     try:
         # Building recurses, so the limits are checked on the flat stream of events first.
@@ -89,7 +112,7 @@ def _yaml(text: str) -> Any:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         raise Invalid(f"{line}not valid YAML or JSON ({error.problem}).") from None
     except yaml.YAMLError:
-        raise Invalid("it is not a text file.") from None
+        raise Invalid(_NOT_TEXT) from None
     if len(documents) > 1:
         raise Invalid("it holds several YAML documents. Keep one.")
     return documents[0] if documents else None

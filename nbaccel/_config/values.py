@@ -15,6 +15,8 @@ Reader = Callable[[Any], Any]
 _TRUTH = dict.fromkeys(("true", "yes", "y", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "n", "off", "0"), False
 )
+# What a wrong code page or a wrong escape leaves. U+DC80 to U+DCFF stand for a file name's bytes.
+_UNDECODED = re.compile(r"[\x80-\x9f\ufffd\ud800-\udc7f\udd00-\udfff]")
 
 
 class Invalid(Exception):
@@ -99,6 +101,8 @@ def text(value: Any) -> str:
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(value, str) or "\0" in value:
         raise Invalid(f"{shown(value)} is not text.")
+    if _UNDECODED.search(value):
+        raise Invalid(f"{shown(value)} has a character that could not be decoded. Use UTF-8.")
     return value.strip()
 
 

@@ -14,7 +14,7 @@ from xml.etree import ElementTree
 TESTS_SECONDS, TOTAL_SECONDS = 360, 450
 NEEDED = (
     *("torch", "pytest", "pytest_timeout", "xdist", "hypothesis", "ipykernel", "jupyter_client"),
-    *("cloudpickle", "ipywidgets", "psutil", "safetensors", "tblib", "xxhash"),
+    *("charset_normalizer", "cloudpickle", "ipywidgets", "psutil", "safetensors", "tblib", "xxhash"),
 )
 
 

@@ -74,7 +74,11 @@ def read(source: Any) -> dict[str, Any]:
         raise ConfigError(
             f"DeepSpeed's config {source} cannot be read: {error.strerror}."
         ) from None
-    except ValueError as error:
+    except UnicodeDecodeError:
+        raise ConfigError(
+            f"DeepSpeed's config {source} cannot be decoded as text. Save it as UTF-8."
+        ) from None
+    except (ValueError, RecursionError) as error:
         raise ConfigError(f"DeepSpeed's config {source} is not valid JSON: {error}.") from None
     if not isinstance(config, dict):
         raise ConfigError(f"DeepSpeed's config {source} must hold an object, in braces.")
