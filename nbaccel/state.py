@@ -6,10 +6,10 @@ from typing import Any
 import torch.distributed as dist
 
 from nbaccel._config.resolve import resolve
-from nbaccel._engine.options import DistributedType, InitProcessGroupKwargs
 from nbaccel._engine.process import Process
 from nbaccel._engine.strategy import Strategy
 from nbaccel._strategies import registry
+from nbaccel.utils import DistributedType, InitProcessGroupKwargs
 
 __all__ = ["AcceleratorState", "DistributedType", "PartialState"]
 

@@ -77,7 +77,7 @@ class _Loader(yaml.BaseLoader):
 
     def fetch_more_tokens(self) -> None:
         try:
-            super().fetch_more_tokens()  # type: ignore[no-untyped-call]
+            super().fetch_more_tokens()
         except (ValueError, OverflowError):
             # PyYAML hands the digits of an escape or a directive to `chr` and `int` unchecked.
             problem = "an escape or a number is out of range"

@@ -14,7 +14,8 @@ from xml.etree import ElementTree
 TESTS_SECONDS, TOTAL_SECONDS = 360, 450
 NEEDED = (
     *("torch", "pytest", "pytest_timeout", "xdist", "hypothesis", "ipykernel", "jupyter_client"),
-    *("charset_normalizer", "cloudpickle", "ipywidgets", "psutil", "safetensors", "tblib", "xxhash"),
+    *("cloudpickle", "ipywidgets", "psutil", "safetensors", "tblib", "xxhash"),
+    "charset_normalizer",
 )
 
 

@@ -1,0 +1,1 @@
+"""Import paths that users' pickles name. Nothing in the package uses them."""
