@@ -1,5 +1,6 @@
 """What a prepared object turns into when it travels between the kernel and a rank."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,26 @@ from torch.optim import Optimizer
 from nbaccel._runtime import torch_compat
 
 TRAVEL = "_nbaccel_travel"
+
+
+class Proxy:
+    """A prepared object that has the attributes of the user's, and is pickled as that."""
+
+    _nbaccel_wrapped: Any = None
+
+    def _nbaccel_plain(self) -> Any:
+        return self._nbaccel_wrapped
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._nbaccel_wrapped, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return reduce_to(self._nbaccel_wrapped)
+
+
+def reduce_to(value: Any) -> tuple[Any, ...]:
+    """What `__reduce__` returns to have `value` pickled in the object's place."""
+    return operator.getitem, ([value], 0)
 
 
 def plain(value: Any) -> Any:

@@ -1,0 +1,74 @@
+"""A rank's position in one pass over a loader, and its form in a checkpoint."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbaccel._data.randomness import Host
+from nbaccel._data.reading import Reader, Start
+
+
+@dataclass
+class Position:
+    """How a pass began, and how far it has got."""
+
+    epoch: int
+    host: Host
+    generators: list[Any]
+    skip: int = 0
+    """How many of the user's loader's batches it left out."""
+    steps: int = 0
+    """How many batches this rank has been given since."""
+    at_end: bool = False
+    is_idle: bool = False
+    """Whether it was left early with no training in it."""
+    was_named: bool = False
+    """Whether `set_epoch` has said that this is the epoch to go on with."""
+    ahead: deque[tuple[Host, list[Any]]] = field(default_factory=deque)
+    """The generators' states before each batch that is loaded and not yet given."""
+
+    @property
+    def start(self) -> Start:
+        return Start(self.epoch, self.host.seed(self.epoch), self.skip)
+
+    @property
+    def progress(self) -> tuple[int, bool]:
+        return self.steps, self.at_end
+
+    def consumed(self, reader: Reader) -> int:
+        """How many of the user's loader's batches lie behind it, over all ranks."""
+        return self.skip + self.steps * reader.rules.per_round
+
+    def state_dict(self, reader: Reader) -> dict[str, Any]:
+        return {
+            "epoch": self.epoch,
+            "random": self.host.stored(),
+            "generators": self.generators,
+            "skip": self.skip,
+            "steps": self.steps,
+            "at_end": self.at_end,
+            "ahead": [[host.stored(), states] for host, states in self.ahead],
+            **_layout(reader),
+            "interleaved": reader.interleaved,
+        }
+
+    @classmethod
+    def from_state_dict(cls, saved: dict[str, Any], reader: Reader) -> "Position":
+        """With another batch size or number of ranks, it is the same number of samples in."""
+        host, layout = Host.from_stored(saved["random"]), _layout(reader)
+        position = cls(saved["epoch"], host, saved["generators"], at_end=saved["at_end"])
+        if layout.items() <= saved.items():
+            position.skip, position.steps = saved["skip"], saved["steps"]
+            position.ahead.extend((Host.from_stored(h), states) for h, states in saved["ahead"])
+            return position
+        samples = (saved["skip"] + saved["steps"] * saved["per_round"]) * (saved["batch_size"] or 1)
+        samples *= saved["ranks"] if saved["interleaved"] else 1
+        each = (layout["batch_size"] or 1) * (layout["ranks"] if reader.interleaved else 1)
+        # Rounded down, so that no sample is missed, unless there is none left.
+        position.skip = -(-samples // each) if position.at_end else samples // each
+        return position
+
+
+def _layout(reader: Reader) -> dict[str, Any]:
+    rules, ranks = reader.rules, reader.communicator.topology.world_size
+    return {"per_round": rules.per_round, "batch_size": rules.batch_size, "ranks": ranks}
