@@ -128,7 +128,7 @@ class _Together:
         release_memory()
         world = groups.world(self._communicator.device)
         models = [(model, world) for model in replica.replicated_models()]
-        told = self._communicator.exchange(_CALL, realign.standings(models))
+        told = self._communicator.exchange(_CALL, realign.replica_states(models))
         chosen = realign.choose(dict(enumerate(told)))
         if None in chosen.values():
             raise RuntimeError(

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from nbaccel._engine import seeding
-from nbaccel._runtime import collectives, handoff, nested
+from nbaccel._runtime import collectives, nested, wrappers
 from nbaccel._strategies.registry import communicator
 from nbaccel.errors import ConfigError
 
@@ -69,4 +69,4 @@ def extract_model_from_parallel(
     model: nn.Module, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = True
 ) -> Any:
     """See `Accelerator.unwrap_model`."""
-    return handoff.unwrap(model, keep_compiled=keep_torch_compile)
+    return wrappers.unwrap(model, keep_compiled=keep_torch_compile)

@@ -18,12 +18,12 @@ from nbaccel._data.options import DataLoaderConfiguration
 from nbaccel._engine import arguments, joining, memory, options, profiling, seeding
 from nbaccel._engine.accumulation import Accumulation
 from nbaccel._engine.options import GradientAccumulationPlugin, ProjectConfiguration
-from nbaccel._engine.prepared import Roster
+from nbaccel._engine.prepared import PreparedRegistry
 from nbaccel._engine.preparing import Preparer
 from nbaccel._engine.process import Process
-from nbaccel._engine.run import Run
 from nbaccel._engine.strategy import Context
-from nbaccel._runtime import collectives, handoff
+from nbaccel._engine.training_state import TrainingState
+from nbaccel._runtime import collectives, wrappers
 from nbaccel._strategies import registry
 from nbaccel.data_loader import skip_first_batches
 from nbaccel.errors import ConfigError
@@ -127,13 +127,13 @@ class Accelerator(Process):
         )
         self.state = AcceleratorState._of(self._strategy)
         self.gradient_state = Accumulation(self._strategy, accumulating)
-        self._run = Run(self._strategy, self.gradient_state, self.project_configuration)
-        self._roster = Roster(self._run)
+        self._run = TrainingState(self._strategy, self.gradient_state, self.project_configuration)
+        self._registry = PreparedRegistry(self._run)
 
         once = step_scheduler_once_per_update or self.split_batches
         self._preparer = Preparer(
             self._run,
-            self._roster,
+            self._registry,
             self.dataloader_config,
             (1 if once else self.num_processes) if step_scheduler_with_optimizer else None,
             functools.partial(seeding.synchronize, communicator, self.rng_types),
@@ -158,7 +158,7 @@ class Accelerator(Process):
     def _keeper(self) -> "Keeper":
         from nbaccel._checkpoint.checkpointer import Keeper
 
-        return Keeper(self._run, self._roster)
+        return Keeper(self._run, self._registry)
 
     @functools.cached_property
     def _trackers(self) -> "Trackers":
@@ -279,7 +279,7 @@ class Accelerator(Process):
 
         It never has mixed precision of its own: call it under `autocast`, or call the prepared one.
         """
-        return handoff.unwrap(model, keep_compiled=keep_torch_compile)
+        return wrappers.unwrap(model, keep_compiled=keep_torch_compile)
 
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
         """`dataloader` without its first batches. After `load_state`, it does not skip twice."""
@@ -306,8 +306,8 @@ class Accelerator(Process):
         accelerator.backward(loss, weight=(labels != -100).sum())
         ```
         """
-        if not self._roster.is_settled:
-            self._roster.settle()
+        if not self._registry.is_settled:
+            self._registry.settle()
         self.gradient_state.backward(loss, weight, **kwargs)
 
     def accumulate(self, *models: nn.Module) -> AbstractContextManager[None]:

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 
 from nbaccel._data.loader import PreparedLoader, without_first
 from nbaccel._data.options import DataLoaderConfiguration
-from nbaccel._runtime.communicator import Alone
+from nbaccel._runtime.communicator import LocalCommunicator
 from nbaccel._runtime.topology import Topology
 
 __all__ = ["skip_first_batches"]
@@ -23,6 +23,6 @@ def skip_first_batches(dataloader: DataLoader[Any], num_batches: int = 0) -> Any
             f"skip_first_batches() takes a DataLoader, not {type(dataloader).__name__}."
         )
     if not isinstance(dataloader, PreparedLoader):
-        alone = Alone(Topology(), torch.device("cpu"))
+        alone = LocalCommunicator(Topology(), torch.device("cpu"))
         dataloader = PreparedLoader(dataloader, alone, DataLoaderConfiguration())
     return without_first(dataloader, num_batches)

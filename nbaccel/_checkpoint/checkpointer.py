@@ -14,9 +14,9 @@ from torch.utils.hooks import RemovableHandle
 from nbaccel._checkpoint import export, fitting, foreign, numbered, reader, store, writer
 from nbaccel._checkpoint.ranks import Ranks
 from nbaccel._checkpoint.restore import Restore, Step
-from nbaccel._engine.prepared import Roster, kind_of
-from nbaccel._engine.run import Run
-from nbaccel._runtime import handoff, recovery, rng
+from nbaccel._engine.prepared import PreparedRegistry, kind_of
+from nbaccel._engine.training_state import TrainingState
+from nbaccel._runtime import recovery, rng, wrappers
 from nbaccel._strategies import shards, state
 from nbaccel.errors import CheckpointError, ConfigError
 
@@ -26,8 +26,8 @@ Folder = str | os.PathLike[str]
 class Keeper:
     """Knows what belongs in a checkpoint of one run."""
 
-    def __init__(self, run: Run, roster: Roster) -> None:
-        self._run, self._roster = run, roster
+    def __init__(self, run: TrainingState, registry: PreparedRegistry) -> None:
+        self._run, self._registry = run, registry
         # `RemovableHandle` refers to these weakly, which a plain dict does not allow.
         self._save_hooks: OrderedDict[int, Callable[..., None]] = OrderedDict()
         self._load_hooks: OrderedDict[int, Callable[..., None]] = OrderedDict()
@@ -39,9 +39,9 @@ class Keeper:
                     f"Argument {position}, a {type(obj).__name__}, cannot be checkpointed: "
                     "it needs both a state_dict() and a load_state_dict() method."
                 )
-        self._roster.expect(kind_of("objects", obj) for obj in objects)
+        self._registry.expect(kind_of("objects", obj) for obj in objects)
         for obj in objects:
-            self._roster.add("objects", obj, obj)
+            self._registry.add("objects", obj, obj)
 
     def register_save_state_pre_hook(self, hook: Callable[..., None]) -> RemovableHandle:
         return _register(self._save_hooks, hook)
@@ -78,7 +78,7 @@ class Keeper:
             try:
                 if ranks.writes:
                     export.write_weights(folder, files, joined, safe=safe_serialization)
-                    _add_config(handoff.plain(model), folder)
+                    _add_config(wrappers.plain(model), folder)
             finally:
                 for _ in joined:
                     pass  # Each tensor is gathered by all ranks, whether they write it or not.
@@ -99,7 +99,7 @@ class Keeper:
                 "weights and any other state. Leave the argument out."
             )
         ranks, project = self._ranks("save_state()"), self._run.project
-        self._roster.settle()
+        self._registry.settle()
         if len(set(ranks.together(lambda: len(self._run.loaders)))) == 1:
             for loader in self._run.loaders:
                 loader.realign()
@@ -163,7 +163,7 @@ class Keeper:
             raise ConfigError(f"map_location={location!r} is neither 'cpu' nor 'on_device'.")
         _refuse_others("load_state", options, "strict", "assign")
         ranks = self._ranks("load_state()")
-        self._roster.settle()
+        self._registry.settle()
         folder = Path(ranks.together(lambda: self._find(input_dir))[ranks.me.rank])
         native = store.has_checkpoint(folder)
         tokens = ranks.together(lambda: reader.finish_save(folder, ranks) if native else None)

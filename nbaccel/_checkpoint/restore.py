@@ -11,7 +11,7 @@ from nbaccel._checkpoint import fitting
 from nbaccel._checkpoint.encode import identity
 from nbaccel._checkpoint.foreign import AccelerateCheckpoint
 from nbaccel._checkpoint.reader import Saved
-from nbaccel._engine.run import Run
+from nbaccel._engine.training_state import TrainingState
 from nbaccel._runtime import rng
 from nbaccel._strategies import state
 from nbaccel._strategies.shards import Stored, is_dtensor, is_sharded
@@ -21,7 +21,7 @@ Step = Callable[[], Any]
 
 
 class Restore:
-    def __init__(self, run: Run, saved: Saved, where: str) -> None:
+    def __init__(self, run: TrainingState, saved: Saved, where: str) -> None:
         self._run, self._saved, self._where = run, saved, where
         me = run.communicator.topology
         self._resized = saved.world_size != me.world_size

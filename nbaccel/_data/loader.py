@@ -10,7 +10,7 @@ from nbaccel._data.passes import Passes
 from nbaccel._data.reading import Reader
 from nbaccel._data.replay import Feed
 from nbaccel._runtime.communicator import Communicator
-from nbaccel._runtime.handoff import Proxy
+from nbaccel._runtime.wrappers import Proxy
 from nbaccel.errors import ConfigError
 
 

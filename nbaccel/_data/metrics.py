@@ -78,7 +78,7 @@ def gather_for_metrics(communicator: Communicator, value: Any, as_objects: bool 
     def described() -> dict[str, Any]:
         # Tensors go by the device's own route, which needs every rank.
         return {
-            path: collectives.form_of(leaf, communicator.device)
+            path: collectives.spec_of(leaf, communicator.device)
             if isinstance(leaf, Tensor) and ranks is None
             else nested.on_host(leaf)
             for path, leaf in nested.by_path(value, is_leaf).items()
@@ -123,14 +123,14 @@ def _joined(
     kinds = [_kind(part) for part in parts]
     if len(set(kinds)) > 1:
         raise collectives.refuse(_CALL, path, "they are of different kinds.", kinds)
-    if isinstance(parts[0], collectives.Form):
-        counts = [form.rows if form.shape else None for form in parts]
+    if isinstance(parts[0], collectives.TensorSpec):
+        counts = [spec.rows if spec.shape else None for spec in parts]
         return collectives.gather_rows(communicator, _CALL, path, leaf, parts), counts
     counts = [rows.length(part) for part in parts]
     if isinstance(leaf, Tensor):
-        forms = [collectives.form_of(part, communicator.device) for part in parts]
-        row, dtype = collectives.row_type(_CALL, path, forms)
-        shaped = [p.to(dtype).reshape(f.rows, *row) for p, f in zip(parts, forms, strict=True)]
+        specs = [collectives.spec_of(part, communicator.device) for part in parts]
+        row, dtype = collectives.row_type(_CALL, path, specs)
+        shaped = [p.to(dtype).reshape(s.rows, *row) for p, s in zip(parts, specs, strict=True)]
         return torch.cat(shaped).to(leaf.device), counts
     if None in counts:
         return None if all(part is None for part in parts) else parts, counts
@@ -141,7 +141,7 @@ def _joined(
 
 
 def _kind(part: Any) -> str:
-    if isinstance(part, collectives.Form | Tensor):
+    if isinstance(part, collectives.TensorSpec | Tensor):
         return "a tensor"
     if rows.length(part) is None:
         return "a single object"

@@ -10,7 +10,7 @@ from nbaccel._data import loops, order, randomness, replay
 from nbaccel._data.epochs import Epochs
 from nbaccel._data.loops import Loop
 from nbaccel._data.position import Position
-from nbaccel._data.randomness import Host
+from nbaccel._data.randomness import GlobalStates
 from nbaccel._data.reading import Reader, length_of
 from nbaccel._runtime import recovery
 
@@ -98,7 +98,9 @@ class Passes:
 
     def _pass(self, resumed: Position | None, skip: int) -> Iterator[Any]:
         here, reader = loops.here(), self.reader
-        position = resumed or Position(self._epochs.number, Host.now(), self._states(), skip)
+        position = resumed or Position(
+            self._epochs.number, GlobalStates.now(), self._states(), skip
+        )
         self._epochs.set(position.epoch)
         length = None
         if length_of(reader.loader) is not None:

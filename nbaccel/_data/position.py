@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbaccel._data.randomness import Host
+from nbaccel._data.randomness import GlobalStates
 from nbaccel._data.reading import Reader, Start
 
 
@@ -13,7 +13,7 @@ class Position:
     """How a pass began, and how far it has got."""
 
     epoch: int
-    host: Host
+    host: GlobalStates
     generators: list[Any]
     skip: int = 0
     """How many of the user's loader's batches it left out."""
@@ -24,7 +24,7 @@ class Position:
     """Whether it was left early with no training in it."""
     was_named: bool = False
     """Whether `set_epoch` has said that this is the epoch to go on with."""
-    ahead: deque[tuple[Host, list[Any]]] = field(default_factory=deque)
+    ahead: deque[tuple[GlobalStates, list[Any]]] = field(default_factory=deque)
     """The generators' states before each batch that is loaded and not yet given."""
 
     @property
@@ -55,11 +55,13 @@ class Position:
     @classmethod
     def from_state_dict(cls, saved: dict[str, Any], reader: Reader) -> "Position":
         """With another batch size or number of ranks, it is the same number of samples in."""
-        host, layout = Host.from_stored(saved["random"]), _layout(reader)
+        host, layout = GlobalStates.from_stored(saved["random"]), _layout(reader)
         position = cls(saved["epoch"], host, saved["generators"], at_end=saved["at_end"])
         if layout.items() <= saved.items():
             position.skip, position.steps = saved["skip"], saved["steps"]
-            position.ahead.extend((Host.from_stored(h), states) for h, states in saved["ahead"])
+            position.ahead.extend(
+                (GlobalStates.from_stored(h), states) for h, states in saved["ahead"]
+            )
             return position
         samples = (saved["skip"] + saved["steps"] * saved["per_round"]) * (saved["batch_size"] or 1)
         samples *= saved["ranks"] if saved["interleaved"] else 1

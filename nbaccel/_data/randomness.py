@@ -17,7 +17,7 @@ T = TypeVar("T")
 _LINKS = ("batch_sampler", "sampler", "dataset", "datasets", "transform", "transforms")
 
 
-class Host(NamedTuple):
+class GlobalStates(NamedTuple):
     """The global generators' states. Quick enough to take at every batch."""
 
     python: Any
@@ -25,7 +25,7 @@ class Host(NamedTuple):
     torch: Any
 
     @classmethod
-    def now(cls) -> "Host":
+    def now(cls) -> "GlobalStates":
         return cls(random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state())
 
     def restore(self) -> None:
@@ -38,7 +38,7 @@ class Host(NamedTuple):
             return rng.capture()
 
     @classmethod
-    def from_stored(cls, state: rng.State) -> "Host":
+    def from_stored(cls, state: rng.State) -> "GlobalStates":
         with cls.now().in_force():
             rng.restore(state)
             return cls.now()
@@ -51,7 +51,7 @@ class Host(NamedTuple):
     @contextmanager
     def in_force(self) -> Iterator[None]:
         """Draw from these states inside it, and leave no trace outside."""
-        outside = Host.now()
+        outside = GlobalStates.now()
         self.restore()
         try:
             yield
@@ -75,9 +75,9 @@ def isolated(items: Iterable[T], seed: int) -> Iterator[T]:
         first = next(source)
     except StopIteration:
         return
-    with Host.now().in_force():
+    with GlobalStates.now().in_force():
         seed_host(seed)
-        own = Host.now()
+        own = GlobalStates.now()
     yield first
     while True:
         with own.in_force():
@@ -85,7 +85,7 @@ def isolated(items: Iterable[T], seed: int) -> Iterator[T]:
                 item = next(source)
             except StopIteration:
                 return
-            own = Host.now()
+            own = GlobalStates.now()
         yield item
 
 

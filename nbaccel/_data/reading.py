@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from nbaccel._data import order, randomness, rows, sharding, tensors
 from nbaccel._data.loops import Step
 from nbaccel._data.options import DataLoaderConfiguration
-from nbaccel._data.randomness import Host
+from nbaccel._data.randomness import GlobalStates
 from nbaccel._data.sharding import Batch, IndivisibleError, Round, Rules
 from nbaccel._runtime import nested, rng, torch_compat
 from nbaccel._runtime.communicator import Communicator
@@ -47,7 +47,7 @@ class Reader:
         self._is_iterable = isinstance(loader.dataset, IterableDataset)
         self._divider = _divider(loader)
         self._data_seed = torch.initial_seed() if options.data_seed is None else options.data_seed
-        self._kept: _Steered | None = None
+        self._kept: _LoaderCopy | None = None
         rules = self.rules
         if rules.split and rules.batch_size and rules.batch_size % rules.ranks:
             raise ConfigError(
@@ -117,7 +117,7 @@ class Reader:
             batches = (Batch(index, None) for index in drawn)
         else:
             batches = (Batch(indices, len(indices)) for indices in drawn)
-        plan = _Plan(self._mine(sharding.deal(batches, self.rules, start.skip), start))
+        plan = _Plan(self._mine(sharding.shard(batches, self.rules, start.skip), start))
         loaded = iter(self._loading(plan, start, whole_batches=tensors.suits(self.loader)))
         plan.draw_first()
         # A subclass of `DataLoader` may give more batches than its sampler has.
@@ -127,12 +127,12 @@ class Reader:
         host = None
         if self.rules.ranks > 1 and not self._dispatches:
             # Every rank reads the whole stream, so all must shuffle it as rank 0 does.
-            own, generators = Host.now().stored(), randomness.generators_of(self.loader)
+            own, generators = GlobalStates.now().stored(), randomness.generators_of(self.loader)
             told = own, randomness.states_of(generators), start
             theirs, states, start = self.communicator.share(order.CALL, told)
             randomness.set_states(generators, states)
             if not all(rng.same(own[kind], theirs[kind]) for kind in own):
-                host = Host.from_stored(theirs)
+                host = GlobalStates.from_stored(theirs)
         rounds = self._rounds(start)
         mine = self._mine(self._dispatched(rounds) if self._dispatches else rounds, start)
         with nullcontext() if host is None else host.in_force():
@@ -148,7 +148,7 @@ class Reader:
         # Each worker of an iterable dataset may end on a short batch, which `len` does not know.
         length = None if in_workers else length_of(self.loader)
         try:
-            yield from sharding.deal(batches, self.rules, start.skip, length, rows.cut, rows.join)
+            yield from sharding.shard(batches, self.rules, start.skip, length, rows.cut, rows.join)
         except IndivisibleError as error:
             raise ConfigError(f"split_batches=True cannot divide a batch: {error}.") from None
 
@@ -156,9 +156,9 @@ class Reader:
         is_reader = self.communicator.topology.rank == 0
         while True:
             read = nested.on_host(next(rounds, None)) if is_reader else None
-            if (dealt := self.communicator.share(order.CALL, read)) is None:
+            if (shared := self.communicator.share(order.CALL, read)) is None:
                 return
-            yield dealt
+            yield shared
 
     def _mine(self, rounds: Iterator[Round], start: Start) -> Iterator[tuple[Any, Step]]:
         rules, rank = self.rules, self._rank
@@ -205,7 +205,7 @@ class Reader:
         loader.sampler.indices = indices
         return loader.copy
 
-    def _copy(self, whole_batches: bool, counted: bool) -> "_Steered":
+    def _copy(self, whole_batches: bool, counted: bool) -> "_LoaderCopy":
         loader, sampler = copy.copy(self.loader), _Sampler(order.index_sampler(self.loader))
         is_batched = loader.batch_sampler is not None
         # `DataLoader` forbids setting these, and a subclass's constructor could take anything.
@@ -217,7 +217,7 @@ class Reader:
             changes.update(collate_fn=tensors.already_collated)
         elif counted and is_batched and type(loader).__iter__ is DataLoader.__iter__:
             changes.update(collate_fn=_Counting(loader.collate_fn))
-        return _Steered(loader, sampler)
+        return _LoaderCopy(loader, sampler)
 
 
 def _divider(loader: DataLoader[Any]) -> Any:
@@ -249,7 +249,7 @@ class _Sampler:
 
 
 @dataclass(frozen=True)
-class _Steered:
+class _LoaderCopy:
     copy: DataLoader[Any]
     sampler: _Sampler
 

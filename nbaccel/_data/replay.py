@@ -8,7 +8,7 @@ from typing import Any
 from nbaccel._data import randomness
 from nbaccel._data.loops import Step
 from nbaccel._data.position import Position
-from nbaccel._data.randomness import Host
+from nbaccel._data.randomness import GlobalStates
 from nbaccel._data.reading import Reader
 
 Loaded = Iterator[tuple[Any, Step]]
@@ -59,7 +59,7 @@ def record(reader: Reader, position: Position, loaded: Loaded, feed: Feed) -> Lo
                 before = [(host, states)]
             else:
                 is_early = draws and coming
-                before = [(Host.now(), randomness.states_of(loading))] if is_early else []
+                before = [(GlobalStates.now(), randomness.states_of(loading))] if is_early else []
                 item = next(loaded, None)
             if item is None:
                 return

@@ -1,4 +1,4 @@
-"""Deals one shared order of batches to the ranks, as pure functions."""
+"""Divides one shared order of batches among the ranks, as pure functions."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -74,7 +74,7 @@ def join_lists(batches: Sequence[Batch]) -> Batch:
     return Batch(joined, len(joined))
 
 
-def deal(
+def shard(
     batches: Iterable[Batch],
     rules: Rules,
     skip: int = 0,

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbaccel._engine.run import Run
+from nbaccel._engine.training_state import TrainingState
 from nbaccel._runtime import sources
 
 
@@ -22,7 +22,7 @@ class _Entry:
     """Checkpoints number things by this order."""
     names: set[str] = field(default_factory=set)
     """The notebook's variables that were seen to hold it."""
-    is_heir: bool = False
+    is_replacement: bool = False
     """Whether it has the place of the one that had its name before."""
 
     @property
@@ -35,15 +35,15 @@ def kind_of(role: str, value: Any) -> str:
     return type(value).__qualname__ if role == "objects" else role
 
 
-class Roster:
-    """Fills the lists of a `Run`.
+class PreparedRegistry:
+    """Fills the lists of a `TrainingState`.
 
     An entry leaves when nothing else refers to it and a later cell has added one of its kind,
     which takes its place. A script is one cell, so there nothing ever leaves.
     """
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, training: TrainingState) -> None:
+        self._training = training
         self._entries: list[_Entry] = []
         self._places = itertools.count()
         self._latest: dict[str, str] = {}
@@ -60,7 +60,7 @@ class Roster:
 
     def expect(self, kinds: Iterable[str]) -> None:
         """Make room for new entries of these `kinds`."""
-        self._cell, accumulation = _running_cell(), self._run.accumulation
+        self._cell, accumulation = _running_cell(), self._training.accumulation
         for kind in kinds:
             if self._latest.setdefault(kind, self._cell) != self._cell:
                 self._latest[kind], self._vacant[kind] = self._cell, []
@@ -85,9 +85,10 @@ class Roster:
             entry.names.update(name for name, value in variables if value is entry.prepared)
         del variables
         for entry, kind in self._remove_unreferenced(older):
-            heirs = (e for e in self._entries if e.kind == kind and e.names & entry.names)
-            if (heir := next(heirs, None)) is not None:
-                heir.place, heir.is_heir = min(heir.place, entry.place), True
+            replacements = (e for e in self._entries if e.kind == kind and e.names & entry.names)
+            if (replacement := next(replacements, None)) is not None:
+                replacement.place = min(replacement.place, entry.place)
+                replacement.is_replacement = True
             else:
                 self._vacant.setdefault(kind, []).append(entry.place)
         self._arrange()
@@ -111,7 +112,7 @@ class Roster:
 
     def _arrange(self) -> None:
         for kind, vacant in self._vacant.items():
-            of_kind = (e for e in self._entries if e.kind == kind and not e.is_heir)
+            of_kind = (e for e in self._entries if e.kind == kind and not e.is_replacement)
             new = [entry for entry in of_kind if entry.cell == self._latest[kind]]
             places = sorted([*vacant, *(entry.place for entry in new)])
             for entry, place in zip(new, places, strict=False):
@@ -121,18 +122,18 @@ class Roster:
 
     def _publish(self) -> None:
         self._entries.sort(key=lambda entry: entry.place)
-        run = self._run
+        training = self._training
         for role in ("models", "optimizers", "schedulers", "loaders", "objects"):
-            getattr(run, role)[:] = [e.prepared for e in self._entries if e.role == role]
-        run.accumulation.updates.slots[:] = [optimizer._slot for optimizer in run.optimizers]
-        run.strategy.track(run.models)
+            getattr(training, role)[:] = [e.prepared for e in self._entries if e.role == role]
+        training.accumulation.updates.slots[:] = [each._slot for each in training.optimizers]
+        training.strategy.track(training.models)
 
     def clear(self) -> None:
         """Let go of everything prepared. Registered objects stay."""
         self._entries = [entry for entry in self._entries if entry.role == "objects"]
         self._vacant.clear()
-        self._run.accumulation.clear()
-        self._run.strategy.clear()
+        self._training.accumulation.clear()
+        self._training.strategy.clear()
         self._publish()
 
 

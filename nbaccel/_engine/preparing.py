@@ -16,11 +16,11 @@ from nbaccel._data.loader import PreparedLoader
 from nbaccel._data.options import DataLoaderConfiguration
 from nbaccel._engine import models
 from nbaccel._engine.optimizer import PreparedOptimizer
-from nbaccel._engine.prepared import Roster
-from nbaccel._engine.run import Run
+from nbaccel._engine.prepared import PreparedRegistry
 from nbaccel._engine.scheduler import PreparedScheduler
 from nbaccel._engine.strategy import Parts
-from nbaccel._runtime import handoff, recovery
+from nbaccel._engine.training_state import TrainingState
+from nbaccel._runtime import recovery, wrappers
 
 _ROLES: dict[str, Any] = {
     "models": nn.Module,
@@ -37,8 +37,8 @@ def _role(value: Any) -> str | None:
 
 @dataclass
 class Preparer:
-    run: Run
-    roster: Roster
+    training: TrainingState
+    registry: PreparedRegistry
     loading: DataLoaderConfiguration
     scheduler_steps: int | None
     """How far a scheduler advances for each update; `None`: once for each call."""
@@ -53,12 +53,12 @@ class Preparer:
         known = [self.prepared(value) for value in values]
         for value, done, place in zip(values, known, placements, strict=True):
             if done is None:
-                plain = handoff.unprepared(value)
+                plain = wrappers.unprepared(value)
                 new[role or _role(plain)].setdefault(id(plain), (plain, place))
         if roles := [role for role in _ROLES if new[role]]:
-            self.roster.expect(roles)
+            self.registry.expect(roles)
         for loader, place in new["loaders"].values():
-            self.roster.add("loaders", loader, self._loader(loader, place))
+            self.registry.add("loaders", loader, self._loader(loader, place))
         if new["models"] or new["optimizers"] or new["schedulers"]:
             given = {role: [value for value, _ in each.values()] for role, each in new.items()}
             place = all(place for _, place in new["models"].values())
@@ -67,32 +67,32 @@ class Preparer:
 
     def prepared(self, value: Any) -> Any:
         """What `value` has been prepared as here, or `None`."""
-        if (found := self.roster.find(value)) is None:
-            found = self.roster.find(plain := handoff.unprepared(value))
+        if (found := self.registry.find(value)) is None:
+            found = self.registry.find(plain := wrappers.unprepared(value))
         if found is None:  # A strategy may have replaced the optimizer that it was given.
-            found = next((each for each in self.run.optimizers if each.optimizer is plain), None)
+            found = next((o for o in self.training.optimizers if o.optimizer is plain), None)
         return found
 
     def for_inference(self, model: nn.Module, place: bool) -> nn.Module:
         """`model` on the device and in mixed precision, with nothing to reduce its gradients."""
-        strategy, plain = self.run.strategy, handoff.unprepared(model)
+        strategy, plain = self.training.strategy, wrappers.unprepared(model)
         if (done := self.prepared(model)) is None:
-            self.roster.expect(["models"])
+            self.registry.expect(["models"])
             if place and not keeps_its_placement(plain, 1):
                 plain.to(strategy.device)
             done = models.with_precision(strategy.transform(plain), strategy.precision)
-            self.roster.add("models", plain, done)
+            self.registry.add("models", plain, done)
         return done  # type: ignore[no-any-return]
 
     def clear(self) -> None:
         self._successors.clear()
-        self.roster.clear()
+        self.registry.clear()
 
     def _loader(self, loader: DataLoader[Any], place: bool) -> PreparedLoader:
-        feed = partial(self.run.strategy.feed, non_blocking=self.loading.non_blocking)
+        feed = partial(self.training.strategy.feed, non_blocking=self.loading.non_blocking)
         return PreparedLoader(
             loader,
-            self.run.communicator,
+            self.training.communicator,
             self.loading,
             feed if place else iter,
             self.on_epoch_start,
@@ -101,33 +101,33 @@ class Preparer:
     def _prepare_parts(
         self, given: list[nn.Module], optimizers: list[Any], schedulers: list[Any], place: bool
     ) -> None:
-        run, ranks = self.run, self.run.communicator.topology.world_size
+        training, ranks = self.training, self.training.communicator.topology.world_size
         placed = [keeps_its_placement(model, ranks) for model in given]
         if place and any(placed):
             for model, is_placed in zip(given, placed, strict=True):
                 if not is_placed:
-                    model.to(run.device)
+                    model.to(training.device)
         before = [dict(model.named_parameters(remove_duplicate=False)) for model in given]
-        sizes = (loader.total_batch_size for loader in run.loaders)
+        sizes = (loader.total_batch_size for loader in training.loaders)
         size = next((size // ranks for size in sizes if size), None)
         parts = Parts([*given], [*optimizers], [*schedulers], place and not any(placed), size)
-        parts = run.strategy.prepare(parts)
+        parts = training.strategy.prepare(parts)
         self._successors.update(_replaced(before, given))
         for model, prepared in zip(given, parts.models, strict=True):
-            self.roster.add("models", model, prepared)
+            self.registry.add("models", model, prepared)
         for optimizer, inner in zip(optimizers, parts.optimizers, strict=True):
-            wrapped = PreparedOptimizer(inner, run.accumulation, run.strategy.precision)
-            self.roster.add("optimizers", optimizer, wrapped)
-            if run.scaler is not None:
-                recovery.keep_in_step(inner, run.scaler)
-        for each in run.optimizers:
+            wrapped = PreparedOptimizer(inner, training.accumulation, training.strategy.precision)
+            self.registry.add("optimizers", optimizer, wrapped)
+            if training.scaler is not None:
+                recovery.keep_in_step(inner, training.scaler)
+        for each in training.optimizers:
             _follow_parameters(each.optimizer, self._successors)
         for scheduler, inner in zip(schedulers, parts.schedulers, strict=True):
             find = partial(self._optimizer_of, inner)
             paced = PreparedScheduler(
-                inner, find, run.accumulation, run.communicator, self.scheduler_steps
+                inner, find, training.accumulation, training.communicator, self.scheduler_steps
             )
-            self.roster.add("schedulers", scheduler, paced)
+            self.registry.add("schedulers", scheduler, paced)
 
     def _optimizer_of(self, scheduler: Any) -> PreparedOptimizer | None:
         found: PreparedOptimizer | None = self.prepared(getattr(scheduler, "optimizer", None))

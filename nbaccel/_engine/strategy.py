@@ -14,8 +14,8 @@ from nbaccel._data import feeding
 from nbaccel._engine import fp8, models
 from nbaccel._engine.options import DistributedType, InitProcessGroupKwargs
 from nbaccel._engine.precision import Precision
-from nbaccel._runtime import debug, devices, handoff, topology
-from nbaccel._runtime.communicator import Alone, Communicator, TorchCommunicator
+from nbaccel._runtime import debug, devices, topology, wrappers
+from nbaccel._runtime.communicator import Communicator, LocalCommunicator, TorchCommunicator
 from nbaccel.errors import ConfigError
 
 
@@ -64,7 +64,7 @@ class Strategy:
         if me.world_size > 1 or device.index:  # A kernel that only launches needs no GPU context.
             devices.activate(device)
         if me.world_size == 1:
-            return Alone(me, device)
+            return LocalCommunicator(me, device)
         if settings.debug:
             debug.enable()
         return TorchCommunicator(me, device, group.backend, group.timeout)
@@ -161,5 +161,5 @@ class Strategy:
 
     def full_state_dict(self, model: nn.Module) -> dict[str, Any]:
         """The whole state of a prepared model under its own keys. Every rank calls this."""
-        state: dict[str, Any] = handoff.plain(model).state_dict()
+        state: dict[str, Any] = wrappers.plain(model).state_dict()
         return state

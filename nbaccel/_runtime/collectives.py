@@ -13,7 +13,7 @@ from nbaccel._runtime.communicator import Communicator, ReduceOp
 from nbaccel.errors import ConfigError
 
 
-class Form(NamedTuple):
+class TensorSpec(NamedTuple):
     """What the other ranks are told of a tensor."""
 
     shape: tuple[int, ...]
@@ -27,11 +27,13 @@ class Form(NamedTuple):
         return self.shape[0] if self.shape else 1
 
 
-def form_of(value: Any, device: torch.device) -> Form:
+def spec_of(value: Any, device: torch.device) -> TensorSpec:
     tensor = _as_tensor(value)
     is_number = not isinstance(value, Tensor | np.ndarray | np.generic)
     place = tensor.device if isinstance(value, Tensor) else device
-    return Form(tuple(tensor.shape), tensor.dtype, place.type, tensor.requires_grad, is_number)
+    return TensorSpec(
+        tuple(tensor.shape), tensor.dtype, place.type, tensor.requires_grad, is_number
+    )
 
 
 def _as_tensor(value: Any) -> Tensor:
@@ -56,9 +58,9 @@ def _combine(
     communicator: Communicator,
     call: str,
     value: Any,
-    combine: Callable[[str, Any, list[Form]], Tensor],
+    combine: Callable[[str, Any, list[TensorSpec]], Tensor],
 ) -> Any:
-    """`value`, with `combine(path, leaf, each rank's form)` in place of each leaf but `None`."""
+    """`value`, with `combine(path, leaf, each rank's spec)` in place of each leaf but `None`."""
     leaves = nested.by_path(value)
     mine = {path: leaf for path, leaf in leaves.items() if leaf is not None}
     for path, leaf in mine.items():
@@ -68,7 +70,7 @@ def _combine(
                 "gather_object() and broadcast_object_list() take anything that pickles."
             )
     told = communicator.exchange(
-        call, {path: form_of(leaf, communicator.device) for path, leaf in mine.items()}
+        call, {path: spec_of(leaf, communicator.device) for path, leaf in mine.items()}
     )
     require_same_paths(call, told)
     # In rank 0's order, since dicts may have been filled in different ones.
@@ -77,41 +79,43 @@ def _combine(
 
 
 def _agreed(
-    call: str, path: str, forms: Sequence[Form], shapes: set[tuple[int, ...]], rule: str
+    call: str, path: str, specs: Sequence[TensorSpec], shapes: set[tuple[int, ...]], rule: str
 ) -> torch.dtype:
     """The dtype of the result. Only Python's numbers are converted, as torch would."""
-    dtypes = {form.dtype for form in forms if not form.is_number}
+    dtypes = {spec.dtype for spec in specs if not spec.is_number}
     if len(shapes) > 1 or len(dtypes) > 1:
         problem = rule if len(shapes) > 1 else "their dtypes differ."
-        raise refuse(call, path, problem, (f"shape {f.shape}, {f.dtype}" for f in forms))
-    dtype = forms[0].dtype
-    for form in forms:
-        dtype = torch.promote_types(dtype, form.dtype) if form.dtype != dtype else dtype
+        raise refuse(call, path, problem, (f"shape {s.shape}, {s.dtype}" for s in specs))
+    dtype = specs[0].dtype
+    for spec in specs:
+        dtype = torch.promote_types(dtype, spec.dtype) if spec.dtype != dtype else dtype
     return dtype
 
 
-def _placed(communicator: Communicator, leaf: Any, forms: Sequence[Form]) -> Tensor:
+def _placed(communicator: Communicator, leaf: Any, specs: Sequence[TensorSpec]) -> Tensor:
     """`leaf` as a tensor on the same kind of device as the other ranks'."""
-    if isinstance(leaf, Tensor) and len({form.device_type for form in forms}) == 1:
+    if isinstance(leaf, Tensor) and len({spec.device_type for spec in specs}) == 1:
         return leaf
     return _as_tensor(leaf).to(communicator.device)
 
 
 def gather(communicator: Communicator, value: Any, differentiable: bool = False) -> Any:
-    def combine(path: str, leaf: Any, forms: list[Form]) -> Tensor:
-        return gather_rows(communicator, "gather()", path, leaf, forms, differentiable)
+    def combine(path: str, leaf: Any, specs: list[TensorSpec]) -> Tensor:
+        return gather_rows(communicator, "gather()", path, leaf, specs, differentiable)
 
     return _combine(communicator, "gather()", value, combine)
 
 
-def row_type(call: str, path: str, forms: Sequence[Form]) -> tuple[tuple[int, ...], torch.dtype]:
+def row_type(
+    call: str, path: str, specs: Sequence[TensorSpec]
+) -> tuple[tuple[int, ...], torch.dtype]:
     """The shape and dtype of one row of the ranks' tensors. Empty ones have no say."""
-    filled = [form for form in forms if form.rows] or [max(forms, key=lambda f: len(f.shape))]
+    filled = [spec for spec in specs if spec.rows] or [max(specs, key=lambda s: len(s.shape))]
     rule = "their shapes may differ only in the first dimension. See pad_across_processes()."
     try:
-        dtype = _agreed(call, path, filled, {form.shape[1:] for form in filled}, rule)
+        dtype = _agreed(call, path, filled, {spec.shape[1:] for spec in filled}, rule)
     except ConfigError:
-        _agreed(call, path, forms, {form.shape[1:] for form in filled}, rule)  # Lists every rank.
+        _agreed(call, path, specs, {spec.shape[1:] for spec in filled}, rule)  # Lists every rank.
         raise
     return filled[0].shape[1:], dtype
 
@@ -121,15 +125,15 @@ def gather_rows(
     call: str,
     path: str,
     leaf: Any,
-    forms: Sequence[Form],
+    specs: Sequence[TensorSpec],
     differentiable: bool = False,
 ) -> Tensor:
     """Every rank's `leaf`, joined along the first dimension."""
-    row, dtype = row_type(call, path, forms)
-    counts = [form.rows for form in forms]
-    mine = _placed(communicator, leaf, forms).to(dtype)
+    row, dtype = row_type(call, path, specs)
+    counts = [spec.rows for spec in specs]
+    mine = _placed(communicator, leaf, specs).to(dtype)
     mine = mine.reshape(counts[communicator.topology.rank], *row)
-    if not (differentiable and any(form.requires_grad for form in forms)):
+    if not (differentiable and any(spec.requires_grad for spec in specs)):
         return _concatenated(communicator, mine.detach(), counts)
     # Every rank has to take part in the backward pass.
     mine = mine if mine.requires_grad else mine.detach().requires_grad_()
@@ -169,15 +173,15 @@ def reduce(communicator: Communicator, value: Any, reduction: str, scale: float 
         raise ConfigError(f"reduction={reduction!r} is not one of {', '.join(_REDUCTIONS)}, none.")
     call = f"reduce({reduction!r})"
 
-    def combine(path: str, leaf: Any, forms: list[Form]) -> Tensor:
-        dtype = _agreed(call, path, forms, {f.shape for f in forms}, "their shapes differ.")
+    def combine(path: str, leaf: Any, specs: list[TensorSpec]) -> Tensor:
+        dtype = _agreed(call, path, specs, {s.shape for s in specs}, "their shapes differ.")
         op = _REDUCTIONS[reduction]
         is_whole = not (dtype.is_floating_point or dtype.is_complex)
         # Narrow integers would wrap around, and halves overflow before they are divided.
         wide = torch.int64 if is_whole else torch.promote_types(dtype, torch.float32)
-        result = communicator.all_reduce(_placed(communicator, leaf, forms).to(wide), op)
+        result = communicator.all_reduce(_placed(communicator, leaf, specs).to(wide), op)
         if reduction == "mean":
-            result = result / len(forms)
+            result = result / len(specs)
         if not is_whole or op != "sum":
             result = result.to(dtype)
         return result if scale == 1 else result * scale
@@ -190,9 +194,9 @@ def broadcast(communicator: Communicator, value: Any, source: int = 0) -> Any:
     require_rank(communicator, source)
     call = f"broadcast(from_process={source})"
 
-    def combine(path: str, leaf: Any, forms: list[Form]) -> Tensor:
-        dtype = _agreed(call, path, forms, {f.shape for f in forms}, "their shapes differ.")
-        result = communicator.broadcast(_placed(communicator, leaf, forms).to(dtype), source)
+    def combine(path: str, leaf: Any, specs: list[TensorSpec]) -> Tensor:
+        dtype = _agreed(call, path, specs, {s.shape for s in specs}, "their shapes differ.")
+        result = communicator.broadcast(_placed(communicator, leaf, specs).to(dtype), source)
         if not isinstance(leaf, Tensor):
             return result
         if communicator.topology.rank != source:
@@ -210,15 +214,15 @@ def require_rank(communicator: Communicator, rank: int) -> None:
 def pad(communicator: Communicator, value: Any, dim: int, fill: float, first: bool) -> Any:
     call = "pad_across_processes()"
 
-    def combine(path: str, leaf: Any, forms: list[Form]) -> Any:
-        if len({len(form.shape) for form in forms}) > 1:
+    def combine(path: str, leaf: Any, specs: list[TensorSpec]) -> Any:
+        if len({len(spec.shape) for spec in specs}) > 1:
             problem = "they have different numbers of dimensions."
-            raise refuse(call, path, problem, (f"shape {form.shape}" for form in forms))
-        if not -len(forms[0].shape) <= dim < len(forms[0].shape):
+            raise refuse(call, path, problem, (f"shape {spec.shape}" for spec in specs))
+        if not -len(specs[0].shape) <= dim < len(specs[0].shape):
             return leaf
         tensor = _as_tensor(leaf)
         shape = list(tensor.shape)
-        shape[dim] = max(form.shape[dim] for form in forms) - shape[dim]
+        shape[dim] = max(spec.shape[dim] for spec in specs) - shape[dim]
         filler = tensor.new_full(shape, fill)
         return torch.cat([filler, tensor] if first else [tensor, filler], dim)
 

@@ -18,7 +18,7 @@ from nbaccel.errors import ConfigError, DeadlockError
 T = TypeVar("T")
 ReduceOp = Literal["sum", "max", "min"]
 
-# A shared value up to this size travels with the name of its call, and takes no round of its own.
+# A shared value up to this size is sent with the name of its call, and takes no round of its own.
 _INLINE = 4096
 
 
@@ -109,7 +109,7 @@ def _mismatch(calls: Sequence[str], places: Sequence[str]) -> str:
     )
 
 
-class Alone(Communicator):
+class LocalCommunicator(Communicator):
     """A job of one rank, which needs no process group."""
 
     def all_gather_bytes(self, data: bytes) -> list[bytes]:

@@ -12,7 +12,7 @@ import xxhash
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from nbaccel._runtime import device_queue, handoff, nested, optimizer_steps, recovery
+from nbaccel._runtime import device_queue, nested, optimizer_steps, recovery, wrappers
 
 _DENSE = torch.contiguous_format
 
@@ -23,7 +23,7 @@ Models = Sequence[tuple[torch.nn.Module, dist.ProcessGroup]]
 
 
 @dataclass(frozen=True)
-class Standing:
+class ReplicaState:
     """How far one replica has come."""
 
     steps: int
@@ -60,7 +60,7 @@ def _replicas(models: Models) -> Iterator[tuple[Key, _Replica]]:
     if not models:
         return
     found = [each for each in gc.get_objects() if issubclass(type(each), Optimizer | LRScheduler)]
-    plain = [each for each in found if not handoff.is_prepared(each)]
+    plain = [each for each in found if not wrappers.is_prepared(each)]
     lookalikes: Counter[tuple[tuple[int, ...], int]] = Counter()
     for module, group in reversed(models):
         position = {id(parameter): i for i, parameter in enumerate(module.parameters())}
@@ -76,7 +76,7 @@ def _replicas(models: Models) -> Iterator[tuple[Key, _Replica]]:
             for optimizer in optimizers
             for scheduler in sorted(plain, key=lambda each: type(each).__name__)
             if isinstance(scheduler, LRScheduler)
-            and handoff.plain(getattr(scheduler, "optimizer", None)) is optimizer
+            and wrappers.plain(getattr(scheduler, "optimizer", None)) is optimizer
         ]
         members = tuple(dist.get_process_group_ranks(group))
         kind = (members, hash(tuple(tuple(each.shape) for each in module.parameters())))
@@ -88,10 +88,10 @@ def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
     return [p for group in getattr(optimizer, "param_groups", ()) for p in group["params"]]
 
 
-def standings(models: Models) -> dict[Key, Standing]:
+def replica_states(models: Models) -> dict[Key, ReplicaState]:
     was_aborted = device_queue.aborted_since() is not None
     return {
-        key: Standing(
+        key: ReplicaState(
             sum(optimizer_steps.taken.get(optimizer, 0) for optimizer in replica.optimizers),
             sum(getattr(scheduler, "last_epoch", 0) for scheduler in replica.schedulers),
             _checksum(replica.module),
@@ -115,10 +115,10 @@ def _checksum(module: torch.nn.Module) -> str:
     )
 
 
-def choose(by_rank: Mapping[int, Mapping[Key, Standing]]) -> dict[Key, Sources | None]:
+def choose(by_rank: Mapping[int, Mapping[Key, ReplicaState]]) -> dict[Key, Sources | None]:
     """For each model that needs it, the whole replica that has come furthest, if there is one."""
     found: dict[Key, Sources | None] = {}
-    for key in sorted({key for standings in by_rank.values() for key in standings}):
+    for key in sorted({key for states in by_rank.values() for key in states}):
         each = {rank: by_rank[rank][key] for rank in key[0] if key in by_rank.get(rank, {})}
         is_sound = len(set(each.values())) == 1 and not each[min(each)].was_aborted
         if len(each) == len(key[0]) and not is_sound:
@@ -126,7 +126,7 @@ def choose(by_rank: Mapping[int, Mapping[Key, Standing]]) -> dict[Key, Sources |
     return found
 
 
-def _sources(replicas: Mapping[int, Standing]) -> Sources | None:
+def _sources(replicas: Mapping[int, ReplicaState]) -> Sources | None:
     def lead(rank: int) -> tuple[int, ...]:
         each = replicas[rank]
         return each.steps, each.scheduler_steps, not each.was_aborted, -rank

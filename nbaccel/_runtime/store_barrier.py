@@ -14,20 +14,20 @@ connecting: set[int] = set()
 """The threads in such a call. All its members have come, so it may be slow but is no deadlock."""
 
 given_up = threading.Event()
-"""Set once this rank has left a roll call, after which it counts them differently from others."""
+"""Set once this rank has left a barrier, after which it counts them differently from others."""
 
 
 def together(store: dist.Store, members: int, call: Callable[[], T]) -> T:
     """Wait until `members` ranks are here, and `call`. Either all of them call it, or none."""
     try:
-        verdict = await_everyone(store, members)
+        decision = await_everyone(store, members)
     except KeyboardInterrupt:
         given_up.set()
-        if store.compare_set("verdict", "", "given up") == b"go":
+        if store.compare_set("decision", "", "given up") == b"go":
             with _connecting():
                 call()
         raise
-    if verdict != b"go":
+    if decision != b"go":
         raise dist.DistStoreError("Another rank was interrupted while it waited for this one.")
     with _connecting():
         return call()
@@ -35,11 +35,11 @@ def together(store: dist.Store, members: int, call: Callable[[], T]) -> T:
 
 def await_everyone(store: dist.Store, members: int) -> bytes:
     if store.add("here", 1) >= members:
-        return store.compare_set("verdict", "", "go")
+        return store.compare_set("decision", "", "go")
     start = time.monotonic()
-    while not store.check(["verdict"]):
+    while not store.check(["decision"]):
         time.sleep(min(0.0002 + (time.monotonic() - start) / 20, 0.05))
-    return store.get("verdict")
+    return store.get("decision")
 
 
 @contextmanager

@@ -1,1 +1,1 @@
-"""Carries values and process state between the kernel and the ranks. Both sides use it."""
+"""Pickles the values and process state that the kernel and the ranks exchange."""

@@ -37,7 +37,7 @@ class Window:
 
 
 @dataclass
-class _Run:
+class _Extent:
     """Overlapping views. `space` tells apart the memories that addresses belong to."""
 
     space: tuple[str, int]
@@ -51,57 +51,58 @@ class Layout:
 
     def __init__(self, views: Sequence[Any], start: int) -> None:
         self._views = list(views)
-        for run in _runs(self._views):
+        for extent in _extents(self._views):
             # A column of a large table spans all of it.
-            if len(run.members) == 1 and 2 * views[run.members[0]].nbytes <= run.high - run.low:
-                self._views[run.members[0]] = _compact(views[run.members[0]])
-            origin = _origin(run, views)
-            for index in run.members:
+            first = extent.members[0]
+            if len(extent.members) == 1 and 2 * views[first].nbytes <= extent.high - extent.low:
+                self._views[first] = _compact(views[first])
+            origin = _origin(extent, views)
+            for index in extent.members:
                 # Tensors that overlap by part of an element cannot share a storage.
                 view = self._views[index]
                 if view is views[index] and (_address(view) - origin) % _alignment(view):
                     self._views[index] = _compact(view)
-        self._runs = _runs(self._views)
+        self._extents = _extents(self._views)
         self.blocks: list[Block] = []
         windows = {}
-        for run in self._runs:
-            origin = _origin(run, self._views)
+        for extent in self._extents:
+            origin = _origin(extent, self._views)
             start += -start % 64
-            for index in run.members:
+            for index in extent.members:
                 windows[index] = _window(self._views[index], len(self.blocks), origin)
-            self.blocks.append(Block(start, run.high - origin, run.space[0]))
+            self.blocks.append(Block(start, extent.high - origin, extent.space[0]))
             start += self.blocks[-1].size
         self.windows = [windows[index] for index in range(len(views))]
         self.end = start
 
     def contents(self) -> Iterator[tuple[int, memoryview]]:
         """Each block's bytes and their position. A device's are fetched one block at a time."""
-        for run, block in zip(self._runs, self.blocks, strict=True):
-            size, address = run.high - run.low, run.low
-            if run.space[0] != "cpu":
-                storage = self._views[run.members[0]].untyped_storage()
+        for extent, block in zip(self._extents, self.blocks, strict=True):
+            size, address = extent.high - extent.low, extent.low
+            if extent.space[0] != "cpu":
+                storage = self._views[extent.members[0]].untyped_storage()
                 fetched = as_bytes(storage)[address - storage.data_ptr() :][:size].cpu()
                 address = fetched.data_ptr()
             yield block.position + block.size - size, _memory_at(address, size)
 
 
-def _runs(views: Sequence[Any]) -> list[_Run]:
-    runs: list[_Run] = []
+def _extents(views: Sequence[Any]) -> list[_Extent]:
+    extents: list[_Extent] = []
     for space, low, high, index in sorted((*_span(v), i) for i, v in enumerate(views)):
-        if not runs or runs[-1].space != space or runs[-1].high <= low:
-            runs.append(_Run(space, low, high))
-        runs[-1].high = max(runs[-1].high, high)
-        runs[-1].members.append(index)
-    return runs
+        if not extents or extents[-1].space != space or extents[-1].high <= low:
+            extents.append(_Extent(space, low, high))
+        extents[-1].high = max(extents[-1].high, high)
+        extents[-1].members.append(index)
+    return extents
 
 
-def _origin(run: _Run, views: Sequence[Any]) -> int:
+def _origin(extent: _Extent, views: Sequence[Any]) -> int:
     """The address from which each view's offset is a whole number of its elements.
 
     It need not be aligned: weights mapped from a safetensors file lie wherever its header ends.
     """
-    widest = max((views[index] for index in run.members), key=_alignment)
-    return run.low - (run.low - _address(widest)) % _alignment(widest)
+    widest = max((views[index] for index in extent.members), key=_alignment)
+    return extent.low - (extent.low - _address(widest)) % _alignment(widest)
 
 
 def _span(view: Any) -> tuple[tuple[str, int], int, int]:

@@ -1,4 +1,4 @@
-"""Carries `config.LR = 0.1`, where `config` is a module of the user's that ranks import afresh."""
+"""Sends `config.LR = 0.1`, where `config` is a module of the user's that ranks import afresh."""
 
 import functools
 import importlib

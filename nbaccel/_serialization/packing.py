@@ -17,7 +17,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from nbaccel._ipc.descriptors import anonymous_file
-from nbaccel._runtime import handoff, sources, torch_compat
+from nbaccel._runtime import sources, torch_compat, wrappers
 from nbaccel._runtime.capacity import available_memory
 from nbaccel._runtime.devices import ADDRESSED
 from nbaccel._serialization import functions, memory, paths, reducers, unpacking
@@ -140,7 +140,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return _relocated(reduced) if is_on_device else reduced
 
     def unwrapped(self, value: Any) -> Any:
-        return handoff.plain(value)
+        return wrappers.plain(value)
 
     def _tensor(self, tensor: torch.Tensor) -> Any:
         unusual = tensor.is_quantized or tensor.is_nested or tensor.is_meta
@@ -201,7 +201,7 @@ class ToRanks(Packer):
         self.introduced: dict[int, Any] = {}
 
     def introduce(self, value: Any) -> None:
-        """Enter `value` in the ledgers of both sides."""
+        """Add `value` to the `SharedObjects` of both sides."""
         self.introduced[id(value)] = value
 
     def finish(self) -> Payload:
@@ -233,8 +233,8 @@ class ToRanks(Packer):
 
     def unwrapped(self, value: Any) -> Any:
         # What the user compiled is meant to run compiled.
-        keep = not handoff.is_prepared(value) and type(value) is not DistributedDataParallel
-        return value if keep else handoff.plain(value)
+        keep = not wrappers.is_prepared(value) and type(value) is not DistributedDataParallel
+        return value if keep else wrappers.plain(value)
 
 
 class _RankNamespace:
@@ -243,7 +243,7 @@ class _RankNamespace:
 
 
 class ToKernel(Packer):
-    """Packs a rank's values, leaving behind only the parts that cannot travel."""
+    """Packs a rank's values, with a placeholder for each part that cannot be pickled."""
 
     def __init__(self, shared: SharedObjects) -> None:
         super().__init__()
@@ -265,7 +265,7 @@ class ToKernel(Packer):
         return super().reduce_definition(value) if token is None else (unpacking.held, (token,))
 
     def reduce_instance(self, value: Any) -> Any:
-        return handoff.reduction(value) or super().reduce_instance(value)
+        return wrappers.custom_reduction(value) or super().reduce_instance(value)
 
     def unwrapped(self, value: Any) -> Any:
         sharding = sys.modules.get("torch.distributed.tensor")
@@ -273,7 +273,7 @@ class ToKernel(Packer):
             whole = value.detach().full_tensor().cpu()
             is_parameter = isinstance(value, torch.nn.Parameter)
             return torch.nn.Parameter(whole, value.requires_grad) if is_parameter else whole
-        return handoff.plain(value)
+        return wrappers.plain(value)
 
     def refuse(self, value: Any, error: Exception) -> Any:
         path = paths.path_to(value, self._roots)

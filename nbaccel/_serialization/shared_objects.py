@@ -1,4 +1,4 @@
-"""Remembers which objects both the kernel and a rank have, so that they travel by reference."""
+"""Remembers which objects both the kernel and a rank have, so that they are sent by reference."""
 
 import itertools
 import weakref
@@ -16,7 +16,7 @@ def is_definition(value: object) -> bool:
 class SharedObjects:
     """One side's objects, by tokens that both sides know.
 
-    It keeps classes and functions alive, since their instances may come home at any time.
+    It keeps classes and functions alive, since their instances may be sent back at any time.
     It never keeps a tensor or a model alive.
     """
 

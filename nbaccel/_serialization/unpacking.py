@@ -28,7 +28,7 @@ class Contents:
 
 @dataclass(frozen=True)
 class LeftBehind:
-    """Stands in a result for a part that could not travel."""
+    """Stands in a result for a part that could not be pickled or unpickled."""
 
     path: str
     kind: str
@@ -74,12 +74,12 @@ def in_kernel(payload: Payload, shared: SharedObjects, label: str) -> tuple[Any,
         [value] = _load(payload, opening, _Unpickler, 1)
     except Exception:
         opening.missing.clear()
-        [value] = _load(payload, opening, functools.partial(_Salvager, label=label), 1)
+        [value] = _load(payload, opening, functools.partial(_LenientUnpickler, label=label), 1)
     return value, opening.missing
 
 
 def describe(missing: Sequence[LeftBehind], what: str) -> str:
-    """The note that goes with a value of which some parts could not travel."""
+    """The note that goes with a value of which some parts could not be pickled or unpickled."""
     parts = [f"  {part}" for part in missing[:5]] + ["  and more"] * (len(missing) > 5)
     return "\n".join(
         [
@@ -127,7 +127,7 @@ class _Unpickler(pickle.Unpickler):
         return held(token)
 
 
-def _forgiving(operands: int, step: Callable[[Any], None]) -> Callable[[Any], None]:
+def _lenient(operands: int, step: Callable[[Any], None]) -> Callable[[Any], None]:
     def run(unpickler: Any) -> None:
         depth = len(unpickler.stack) - operands
         first = unpickler.stack[depth]
@@ -143,7 +143,7 @@ def _forgiving(operands: int, step: Callable[[Any], None]) -> Callable[[Any], No
     return run
 
 
-class _Salvager(pickle._Unpickler):
+class _LenientUnpickler(pickle._Unpickler):
     """A slow unpickler that goes on past an object which it cannot rebuild."""
 
     dispatch: ClassVar[dict[int, Any]] = dict(pickle._Unpickler.dispatch)
@@ -154,7 +154,7 @@ class _Salvager(pickle._Unpickler):
         (pickle.NEWOBJ_EX, 3),
         (pickle.BUILD, 2),
     ):
-        dispatch[_opcode[0]] = _forgiving(_operands, dispatch[_opcode[0]])
+        dispatch[_opcode[0]] = _lenient(_operands, dispatch[_opcode[0]])
 
     def __init__(self, file: Any, label: str) -> None:
         super().__init__(file)

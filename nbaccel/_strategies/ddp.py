@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from nbaccel._engine import models
 from nbaccel._engine.options import DistributedDataParallelKwargs, DistributedType, find
 from nbaccel._engine.strategy import Context, Strategy
-from nbaccel._runtime import handoff
+from nbaccel._runtime import wrappers
 from nbaccel._runtime.communicator import Communicator
 from nbaccel._strategies.replica import Replica
 
@@ -48,7 +48,7 @@ class DataParallel(Strategy):
     def no_sync(self, model: nn.Module) -> AbstractContextManager[object]:
         if isinstance(route := models.route_of(model), Replica):
             return route.no_sync()
-        if isinstance(own := handoff.unprepared(model), DistributedDataParallel):
+        if isinstance(own := wrappers.unprepared(model), DistributedDataParallel):
             return own.no_sync()
         return nullcontext()
 
@@ -88,4 +88,4 @@ class DataParallel(Strategy):
 
 def _joinable(prepared: Any) -> Any:
     route = models.route_of(prepared)
-    return route.ddp if isinstance(route, Replica) else handoff.unprepared(prepared)
+    return route.ddp if isinstance(route, Replica) else wrappers.unprepared(prepared)

@@ -17,7 +17,7 @@ from nbaccel._engine.strategy import Context, Strategy
 from nbaccel._runtime import groups
 from nbaccel._runtime.communicator import TorchCommunicator
 from nbaccel._runtime.torch_compat import own_buffers
-from nbaccel._strategies import state, travel
+from nbaccel._strategies import state, unsharding
 from nbaccel._strategies.shards import Stored
 from nbaccel.errors import ConfigError
 
@@ -27,7 +27,7 @@ class Sharding(Strategy):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.porter = travel.Porter(self.communicator, self.name)
+        self.gatherer = unsharding.ParameterGatherer(self.communicator, self.name)
 
     def world(self) -> dist.ProcessGroup:
         """The default group, which these libraries need even when there is one rank."""
@@ -58,7 +58,7 @@ class Sharding(Strategy):
                 module.register_forward_pre_hook(_like_weight)
 
     def clear(self) -> None:
-        self.porter.clear()
+        self.gatherer.clear()
 
 
 def has_statistics(module: nn.Module) -> bool:

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from nbaccel._bigmodel.installing import home_of, is_composite, parts_of
 from nbaccel._bigmodel.streaming import StreamedTensor
-from nbaccel._runtime import handoff
+from nbaccel._runtime import wrappers
 from nbaccel._strategies.shards import Index, Stored, is_dtensor
 
 
@@ -155,7 +155,7 @@ def _read(value: Any, owners: Mapping[Any, Tensor], owner: Tensor | None = None)
 
 
 def of_model(prepared: nn.Module) -> ModelState:
-    return vars(prepared).get("_nbaccel_state") or ModelState(handoff.plain(prepared))
+    return vars(prepared).get("_nbaccel_state") or ModelState(wrappers.plain(prepared))
 
 
 def of_optimizer(optimizer: Optimizer) -> OptimizerState:

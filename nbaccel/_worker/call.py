@@ -10,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from nbaccel._runtime import device_queue, recovery
 from nbaccel._serialization.packing import ToKernel
 from nbaccel._serialization.payload import Payload
-from nbaccel._strategies import travel
+from nbaccel._strategies import unsharding
 from nbaccel._worker import drawing
 from nbaccel._worker.rank import Rank
 
@@ -30,7 +30,7 @@ class Call:
     wanted: bool
 
     def run(self, rank: Rank, /) -> Returned:
-        with travel.launched(self.wanted):
+        with unsharding.in_launch(self.wanted):
             return self._call(rank)
 
     def _call(self, rank: Rank) -> Returned:

@@ -109,8 +109,8 @@ class Regroup:
 
 @dataclass(frozen=True)
 class Measure:
-    def run(self, rank: Rank, /) -> dict[realign.Key, realign.Standing]:
-        return realign.standings(_replicated())
+    def run(self, rank: Rank, /) -> dict[realign.Key, realign.ReplicaState]:
+        return realign.replica_states(_replicated())
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from nbaccel._serialization.shared_objects import SharedObjects
 from nbaccel.errors import ConfigError
 from nbaccel.magics._health import Health
 from nbaccel.magics._sharing import modules, names
-from nbaccel.magics._sharing.delivery import Courier
+from nbaccel.magics._sharing.delivery import VariableSender
 from nbaccel.magics._sharing.tracking import Sharing
 from nbaccel.magics._tasks import cells, receiving
 
@@ -56,9 +56,9 @@ class Session:
         self._sharing = Sharing(shell.user_global_ns, shell.user_ns_hidden)
         self._process_state = process_state.capture()
         self.group = WorkerGroup(plan, nodes.meet(plan.settings, plan.ranks), SharedObjects())
-        self._courier = Courier(self._sharing, self.group.shared)
+        self._sender = VariableSender(self._sharing, self.group.shared)
         self.health = Health(self.group, self._sharing)
-        self._reloads = modules.Editions(shell.extension_manager.loaded)
+        self._reloads = modules.ReloadCounter(shell.extension_manager.loaded)
         self._editions = self._reloads.now()
         self.last_places: dict[int, Place] = {}
         try:
@@ -106,7 +106,7 @@ class Session:
         with self._attending(ranks, show) as cell:
             self._catch_up(cell)
             sharing.lasting |= usage.later
-            self._courier.deliver(cell, ranks, usage.reads, usage.guessed, usage.writes)
+            self._sender.deliver(cell, ranks, usage.reads, usage.guessed, usage.writes)
             used = map(sharing.namespace.get, usage.reads | usage.guessed)
             submodules = functions.submodules(used, usage.attributes)
             tasks = {
@@ -140,7 +140,7 @@ class Session:
             self._catch_up(cell)
             for name in names:
                 self._sharing.force(name, ranks)
-            self._courier.deliver(cell, ranks, names)
+            self._sender.deliver(cell, ranks, names)
             cell.run({rank: cells.Review(self._sharing.outdated(rank)) for rank in ranks})
 
     def pull(self, names: Sequence[str], ranks: Sequence[int], as_list: bool) -> None:
@@ -153,7 +153,7 @@ class Session:
                 cell.view.note(self.health.damage())
             free = self.group.free_ranks
             payloads = cell.run(
-                {r: receiving.Give(tuple(names), r in ranks, as_list) for r in free}
+                {r: receiving.PackVariables(tuple(names), r in ranks, as_list) for r in free}
             )
             by_rank = []
             for rank in ranks:
@@ -169,7 +169,7 @@ class Session:
             self._sharing.take_pulled(pulled, self.group.ranks)
             models = {n: v for n, v in pulled.items() if isinstance(v, torch.nn.Module)}
             if models:
-                tokens = {name: self._courier.enter_parameters(m) for name, m in models.items()}
+                tokens = {name: self._sender.enter_parameters(m) for name, m in models.items()}
                 cell.run(dict.fromkeys(free, receiving.Match(tokens)))
 
     def debug(self, rank: int | None) -> None:

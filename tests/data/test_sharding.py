@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from torch.utils.data import BatchSampler
 
 from nbaccel._data.metrics import Layout, kept_rows
-from nbaccel._data.sharding import Batch, Rules, deal
+from nbaccel._data.sharding import Batch, Rules, shard
 from nbaccel._data.splitting import part_for
 
 
@@ -19,7 +19,7 @@ def cases(draw):
 
 
 def rounds_of(batches, rules, **options):
-    return list(deal((Batch(batch, len(batch)) for batch in batches), rules, **options))
+    return list(shard((Batch(batch, len(batch)) for batch in batches), rules, **options))
 
 
 def batches_of(rounds, rank):
@@ -82,7 +82,7 @@ def test_the_rows_kept_from_a_whole_epoch_are_each_sample_once_in_order(case):
 
 
 def test_an_endless_order_is_dealt_lazily():
-    rounds = deal((Batch([index], 1) for index in cycle(range(3))), Rules(2, 1))
+    rounds = shard((Batch([index], 1) for index in cycle(range(3))), Rules(2, 1))
     assert real(islice(rounds, 2)) == [0, 1, 2, 0]
 
 

@@ -2,13 +2,13 @@
 
 import pytest
 
-from nbaccel._runtime.realign import Sources, Standing, choose
+from nbaccel._runtime.realign import ReplicaState, Sources, choose
 
 KEY = ((0, 1, 2), 0, 1)
 
 
 def at(steps, state="sound"):
-    return Standing(steps, 0, str(steps), state != "sound", state != "damaged")
+    return ReplicaState(steps, 0, str(steps), state != "sound", state != "damaged")
 
 
 @pytest.mark.parametrize(

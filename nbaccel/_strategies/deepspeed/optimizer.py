@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from nbaccel._runtime import handoff
+from nbaccel._runtime import wrappers
 from nbaccel._runtime.communicator import Communicator
-from nbaccel._strategies import shards, travel
+from nbaccel._strategies import shards, unsharding
 from nbaccel._strategies.deepspeed.partitions import Group, Layout, ZeroOptimizerState
 from nbaccel._strategies.shards import Stored
 from nbaccel.errors import ConfigError
@@ -60,8 +60,8 @@ class ZeroOptimizer(Optimizer):
         self._factor = 1.0
         self._bound: float | None = None
         self.inner.register_step_pre_hook(self._adjust_gradients)
-        handoff.travels_as(self.inner, self._reduce)
-        handoff.travels_as(self, lambda: (next, (iter([self.inner]),)))
+        wrappers.set_reducer(self.inner, self._reduce)
+        wrappers.set_reducer(self, lambda: (next, (iter([self.inner]),)))
 
     def __repr__(self) -> str:
         return repr(self.inner)
@@ -180,7 +180,7 @@ class ZeroOptimizer(Optimizer):
             "state": defaultdict(dict, moments),
             "param_groups": [{**options, "params": list(own)} for options, own in view.groups],
         }
-        return travel.rebuilt(type(self.inner), state)
+        return unsharding.rebuilt(type(self.inner), state)
 
 
 class SelfStepping:

@@ -18,9 +18,9 @@ from nbaccel._engine import models
 from nbaccel._engine.options import DistributedType
 from nbaccel._engine.precision import Precision
 from nbaccel._engine.strategy import Context, Parts
-from nbaccel._runtime import handoff, torch_compat
+from nbaccel._runtime import torch_compat, wrappers
 from nbaccel._runtime.communicator import Communicator
-from nbaccel._strategies import shards, state, travel
+from nbaccel._strategies import shards, state, unsharding
 from nbaccel._strategies.deepspeed import config, partitions
 from nbaccel._strategies.deepspeed.optimizer import (
     ONE_OPTIMIZER,
@@ -215,7 +215,7 @@ class DeepSpeed(Sharding):
         dtypes = {name: tensor.dtype for name, tensor in tensors}
         self.world()
         self.transform(model)
-        with travel.undone(model, _tidy), as_local_rank(self.device):
+        with unsharding.reverted_on_return(model, _tidy), as_local_rank(self.device):
             if names := self._section.get("deepspeed_moe_layer_cls_names"):
                 self._library.utils.set_z3_leaf_modules(model, names)
             if self.precision.dtype is not None:
@@ -233,11 +233,11 @@ class DeepSpeed(Sharding):
             layout.take_over_loading(model)
             view = vars(model)["_nbaccel_state"] = partitions.ZeroModelState(model, layout, dtypes)
         for name, parameter in model.named_parameters():
-            self.porter.carry(parameter, partial(self._join, view, name))
+            self.gatherer.register(parameter, partial(self._join, view, name))
         for name, buffer in model.named_buffers():
             buffer.data = self.communicator.broadcast(buffer)  # DeepSpeed shares only parameters.
             if buffer.dtype != dtypes[name]:
-                handoff.travels_as(buffer, partial(_converted, buffer, dtypes[name]))
+                wrappers.set_reducer(buffer, partial(_converted, buffer, dtypes[name]))
         return route, layout
 
     def _join(self, view: partitions.ZeroModelState, name: str, parameter: Tensor) -> Tensor:

@@ -29,9 +29,9 @@ from nbaccel._engine import models
 from nbaccel._engine.options import DistributedType
 from nbaccel._engine.precision import Precision
 from nbaccel._engine.strategy import Context
-from nbaccel._runtime import handoff, nested, recovery, torch_compat
+from nbaccel._runtime import nested, recovery, torch_compat, wrappers
 from nbaccel._runtime.communicator import Communicator
-from nbaccel._strategies import shards, state, travel
+from nbaccel._strategies import shards, state, unsharding
 from nbaccel._strategies.fsdp import activations, blocks, filling, plugin
 from nbaccel._strategies.sharding import Sharding, around_forward, has_statistics, load_in_place
 from nbaccel._strategies.shards import Stored, is_dtensor, local
@@ -88,14 +88,14 @@ class FullySharded(Sharding):
                 "model once, after wrapping it (with peft, say) and tying its weights."
             )
         for parameter in filter(is_dtensor, model.parameters()):
-            self.porter.carry(parameter, self._join)
+            self.gatherer.register(parameter, self._join)
         self._watch(model)
         return models.with_precision(model, self.precision)
 
     def track(self, prepared: Sequence[nn.Module]) -> None:
         self._units, self._whole = [], set()
         for model in prepared:
-            self._watch(handoff.plain(model))
+            self._watch(wrappers.plain(model))
 
     def _watch(self, model: nn.Module) -> None:
         self._units += [module for module in model.modules() if isinstance(module, FSDPModule)]
@@ -110,7 +110,7 @@ class FullySharded(Sharding):
         filler = filling.Filler(model, self.communicator, options.initialise)
         is_native = options.recompute and activations.recompute_natively(model)
         self.transform(model)
-        with travel.undone(model, _reshard):
+        with unsharding.reverted_on_return(model, _reshard):
             if options.recompute and not is_native:
                 activations.recompute(chosen)
             if options.offload_activations:
@@ -227,7 +227,7 @@ class FullySharded(Sharding):
 
     def full_state_dict(self, model: nn.Module) -> dict[str, Any]:
         self.communicator.barrier("get_state_dict()")
-        return shards.all_whole(state.ModelState(handoff.plain(model)).get(), self._join)
+        return shards.all_whole(state.ModelState(wrappers.plain(model)).get(), self._join)
 
 
 def _gradients(parameters: Any) -> list[Tensor]:

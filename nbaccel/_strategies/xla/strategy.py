@@ -12,8 +12,8 @@ from nbaccel._bigmodel.weights import list_weights
 from nbaccel._config.settings import Settings
 from nbaccel._engine.options import DistributedType, InitProcessGroupKwargs
 from nbaccel._engine.strategy import Context, Strategy
-from nbaccel._runtime import handoff, nested, recovery, topology, torch_compat
-from nbaccel._runtime.communicator import Alone, Communicator
+from nbaccel._runtime import nested, recovery, topology, torch_compat, wrappers
+from nbaccel._runtime.communicator import Communicator, LocalCommunicator
 from nbaccel._strategies import shards, state
 from nbaccel._strategies.xla import chips, replicas
 from nbaccel.errors import ConfigError
@@ -85,7 +85,7 @@ class Xla(Strategy):
 
     def full_state_dict(self, model: nn.Module) -> dict[str, Any]:
         _mark_step()
-        weights = state.ModelState(handoff.plain(model)).get()
+        weights = state.ModelState(wrappers.plain(model)).get()
         return shards.all_whole(weights, lambda v: v.cpu() if isinstance(v, Tensor) else v)
 
 
@@ -99,7 +99,7 @@ def _connect() -> Communicator:
     if me != topology.current():
         topology.assign(me)  # `torch_xla.launch` started this replica.
     if me.world_size == 1:
-        return Alone(me, device)
+        return LocalCommunicator(me, device)
     from nbaccel._strategies.xla.communicator import HostCommunicator
 
     return HostCommunicator(me, device)

@@ -22,7 +22,7 @@ _LAYER_PARTS = (*torch_compat.MODULE_TABLES, "config")
 _CONSTANTS = (ModuleType, str, int, float)
 
 
-class Courier:
+class VariableSender:
     """Brings ranks up to date with the kernel."""
 
     def __init__(self, sharing: Sharing, shared: SharedObjects) -> None:
@@ -40,7 +40,7 @@ class Courier:
         optional: Collection[str] = (),
         also_assigned: Collection[str] = (),
     ) -> None:
-        """Send what `ranks` lack of these names. Optional ones that cannot travel are left out.
+        """Send what `ranks` lack of these names. Optional ones that do not pickle are left out.
 
         So are those that the cell also assigns, such as `f` in `if main: f = open(...)`.
         """
@@ -48,13 +48,13 @@ class Courier:
         self.shared.release_all_but(named)
         self.as_entered = {t: state for t, state in self.as_entered.items() if t in self.shared}
         self.pulled &= self.as_entered.keys()
-        order = _Order(self, ranks, named, set(required), {*optional, *self.sharing.lasting})
-        order.forgiven = also_assigned
+        delivery = _Delivery(self, ranks, named, set(required), {*optional, *self.sharing.lasting})
+        delivery.also_assigned = also_assigned
         lacking: dict[int, frozenset[int]] = dict.fromkeys(ranks, frozenset())
         # A rank may have dropped an object that the payload only refers to, and then says so.
         while lacking:
             with cell.keyboard.interruptible():
-                tasks = order.pack(lacking)
+                tasks = delivery.pack(lacking)
             answers = cell.run(tasks)
             for rank in [rank for rank, tokens in answers.items() if not tokens]:
                 self.sharing.sent(rank, [change.name for change in tasks[rank].changes])
@@ -70,26 +70,26 @@ class Courier:
         return tokens
 
 
-class _Order:
+class _Delivery:
     """One delivery. Packing a variable may show that others are needed, so the list grows."""
 
     def __init__(
         self,
-        courier: Courier,
+        sender: VariableSender,
         ranks: Collection[int],
         named: Mapping[int, list[str]],
         required: set[str],
         optional: set[str],
     ) -> None:
-        self._courier, self._ranks, self._named = courier, ranks, named
+        self._sender, self._ranks, self._named = sender, ranks, named
         self._required, self._optional = required, optional
         self._needs: dict[str, dict[int, Need | None]] = {}
         self._dropped: set[str] = set()
-        self.forgiven: Collection[str] = ()
+        self.also_assigned: Collection[str] = ()
 
     def pack(self, lacking: Mapping[int, frozenset[int]]) -> dict[int, Receive]:
         """Ranks that lack the same things get the same payload."""
-        sharing = self._courier.sharing
+        sharing = self._sender.sharing
         alike: dict[Hashable, list[int]] = {}
         for rank, tokens in lacking.items():
             alike.setdefault((tokens, sharing.history(rank)), []).append(rank)
@@ -101,7 +101,7 @@ class _Order:
 
     def _need(self, name: str, rank: int) -> Need | None:
         if name not in self._needs:
-            self._needs[name] = self._courier.sharing.needs(self._ranks, name, self._named)
+            self._needs[name] = self._sender.sharing.needs(self._ranks, name, self._named)
         return None if name in self._dropped else self._needs[name][rank]
 
     def _pack_for(self, rank: int, lacking: frozenset[int]) -> Receive | None:
@@ -113,13 +113,13 @@ class _Order:
             needs = {name: need for name in sorted(names) if (need := self._need(name, rank))}
             if not needs:
                 return None
-            packer = _Packer(self._courier, rank, self._named, lacking, needs, is_lacking)
+            packer = _Packer(self._sender, rank, self._named, lacking, needs, is_lacking)
             try:
                 if task := self._fill(packer, needs, rank):
                     return task
             except TransferError:
                 name = packer.current
-                if not name or (name in self._required and name not in self.forgiven):
+                if not name or (name in self._required and name not in self.also_assigned):
                     raise
                 self._dropped.add(name)
 
@@ -142,7 +142,7 @@ class _Order:
                         return None
                     waiting[other] = need
                     order.append(other)
-        self._courier.sharing.lasting |= packer.globals_used | packer.variables_met
+        self._sender.sharing.lasting |= packer.globals_used | packer.variables_met
         return packer.finish_task(changes)
 
 
@@ -155,15 +155,15 @@ def _is_updated_in_place(value: Any) -> bool:
 class _Packer(ToRanks):
     def __init__(
         self,
-        courier: Courier,
+        sender: VariableSender,
         rank: int,
         named: Mapping[int, list[str]],
         lacking: frozenset[int],
         needs: Mapping[str, Need],
         is_lacking: Callable[[str], bool],
     ) -> None:
-        super().__init__(courier.sharing.namespace, courier.shared)
-        self._courier, self._named, self._lacking = courier, named, lacking
+        super().__init__(sender.sharing.namespace, sender.shared)
+        self._sender, self._named, self._lacking = sender, named, lacking
         self._is_lacking = is_lacking
         self.current = ""
         self.globals_used: set[str] = set()
@@ -172,7 +172,7 @@ class _Packer(ToRanks):
         self._by_value = {id(self.namespace[name]) for name, need in needs.items() if need.afresh}
         self._afresh: object = None
         self._to_update: dict[int, int] = {}
-        stale = [v for v in courier.sharing.superseded(rank) if isinstance(v, torch.nn.Module)]
+        stale = [v for v in sender.sharing.superseded(rank) if isinstance(v, torch.nn.Module)]
         self._stale = {id(each) for m in stale for each in (*m.parameters(), *m.buffers())}
 
     def add_variable(self, name: str, need: Need) -> Change:
@@ -207,7 +207,7 @@ class _Packer(ToRanks):
         if address not in self.introduced and (token := self._usable_token(value)) is not None:
             # A dataset that has a name takes its changes under that name.
             is_followed = names and isinstance(value, torch.utils.data.Dataset)
-            if is_followed or self._courier.as_entered.get(token) == _fingerprints.of_part(value):
+            if is_followed or self._sender.as_entered.get(token) == _fingerprints.of_part(value):
                 self.referred[address] = token
                 return token
             if _is_updated_in_place(value):
@@ -215,7 +215,7 @@ class _Packer(ToRanks):
         if isinstance(value, torch.nn.Module) and address not in self.referred:
             # Only an optimizer means the ranks' weights by those of a pulled model.
             own = value.parameters(recurse=False)
-            self._by_value |= {id(p) for p in own if self.shared.token(p) in self._courier.pulled}
+            self._by_value |= {id(p) for p in own if self.shared.token(p) in self._sender.pulled}
         self.introduce(value)
         return None
 
@@ -234,7 +234,7 @@ class _Packer(ToRanks):
         if (token := self._to_update.get(id(value))) is None:
             return super().reduce_instance(value)
         if isinstance(value, torch.Tensor):
-            is_same = _fingerprints.same_contents(self._courier.as_entered.get(token), value)
+            is_same = _fingerprints.same_contents(self._sender.as_entered.get(token), value)
             data = None if is_same or id(value) in self._stale else value.detach()
             return update_tensor, (token, data, value.requires_grad)
         state = {
@@ -258,7 +258,7 @@ class _Packer(ToRanks):
         payload = self.finish()
         for value in self.introduced.values():
             if (token := self.shared.token(value)) is not None:
-                self._courier.as_entered[token] = _fingerprints.of_part(value)
+                self._sender.as_entered[token] = _fingerprints.of_part(value)
                 if id(value) in self._by_value:
-                    self._courier.pulled.discard(token)
+                    self._sender.pulled.discard(token)
         return Receive(payload, tuple(changes), frozenset(self.referred.values()))

@@ -8,7 +8,7 @@ from contextlib import suppress
 from nbaccel._serialization import inventory
 
 
-class Editions:
+class ReloadCounter:
     """Counts the times that the kernel has reloaded each of the user's modules."""
 
     def __init__(self, extensions: Collection[str]) -> None:
@@ -22,7 +22,7 @@ class Editions:
             spec, time = getattr(sys.modules.get(name), "__spec__", None), 0
             with suppress(OSError):
                 time = os.stat(file).st_mtime_ns
-            last_spec, last_time, edition = self._seen.get(name, (spec, time, 0))
+            last_spec, last_time, count = self._seen.get(name, (spec, time, 0))
             is_new = spec is not last_spec or (follows_files and time != last_time)
-            self._seen[name] = (spec, time, edition + is_new)
-        return {name: edition for name, (_, _, edition) in self._seen.items() if edition}
+            self._seen[name] = (spec, time, count + is_new)
+        return {name: count for name, (_, _, count) in self._seen.items() if count}

@@ -22,7 +22,7 @@ class _Binding:
     value: Callable[[], Any]
     stamp: int
     touched_in: int | None = None
-    """The cell in which the ranks last dealt with it."""
+    """The cell in which the ranks last got or assigned it."""
     named: Collection[int] | None = None
     """The addresses of the kernel's variables when it was first sent."""
 
@@ -169,7 +169,7 @@ class Sharing:
         classes = {kind.__qualname__: kind for kind in kinds if kind.__module__ == "__main__"}
         new = {n: k for n, k in classes.items() if n.isidentifier() and n not in self.namespace}
         for name, value in {**new, **pulled}.items():
-            # The kernel's own class comes home as itself, and changes to it must still be sent.
+            # The kernel's own class comes back as itself, and changes to it must still be sent.
             is_shared = self.namespace.get(name) is value and isinstance(value, type)
             self.namespace[name] = value
             if is_shared:

@@ -28,7 +28,7 @@ class Notebook:
         first = shell.RankShell.instance()
         self.shell = first if first.user_module is rank.module else shell.create(rank.module)
         self.traceback: TracebackType | None = None
-        self.editions: dict[str, int] = {}
+        self.reloads: dict[str, int] = {}
         self._assigned: set[str] = set()
 
     @functools.cached_property
@@ -57,15 +57,15 @@ class Begin:
 class Reload:
     """Reload the user's modules that the kernel has reloaded."""
 
-    editions: Mapping[str, int]
+    reloads: Mapping[str, int]
 
     def run(self, rank: Rank, /) -> None:
         from IPython.extensions.autoreload import superreload
 
         notebook = rank.own(Notebook)
-        before, notebook.editions = notebook.editions, dict(self.editions)
-        for name, edition in self.editions.items():
-            if before.get(name, 0) != edition and name in sys.modules:
+        before, notebook.reloads = notebook.reloads, dict(self.reloads)
+        for name, count in self.reloads.items():
+            if before.get(name, 0) != count and name in sys.modules:
                 superreload(sys.modules[name])  # which also renews `from module import name`
 
 

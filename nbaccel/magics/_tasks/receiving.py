@@ -1,4 +1,4 @@
-"""A rank's tasks that move variables: taking the kernel's, and giving its own."""
+"""A rank's tasks that move variables: receiving the kernel's, and sending its own."""
 
 import enum
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from nbaccel._runtime import handoff, recovery
+from nbaccel._runtime import recovery, wrappers
 from nbaccel._serialization import unpacking
 from nbaccel._serialization.packing import ToKernel
 from nbaccel._serialization.payload import Payload
@@ -121,7 +121,7 @@ class ListNames:
 
 
 @dataclass(frozen=True)
-class Give:
+class PackVariables:
     """Pack variables for the kernel, with the parts that they share still shared."""
 
     names: tuple[str, ...]
@@ -143,7 +143,7 @@ class Give:
 
 @dataclass(frozen=True)
 class _WithAttributes:
-    """A class of the kernel's travels by reference, so one that holds settings needs this."""
+    """A class of the kernel's is sent by reference, so one that holds settings needs this."""
 
     kind: type
 
@@ -168,6 +168,6 @@ class Match:
         for name, tokens in self.tokens.items():
             model = rank.namespace.get(name)
             if isinstance(model, torch.nn.Module) and not recovery.strategies_that_cannot_regroup():
-                for path, parameter in handoff.plain(model).named_parameters():
+                for path, parameter in wrappers.plain(model).named_parameters():
                     if path in tokens:
                         rank.shared.add(tokens[path], parameter)

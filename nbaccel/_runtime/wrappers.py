@@ -1,4 +1,4 @@
-"""What a prepared object turns into when it travels between the kernel and a rank."""
+"""Unwraps prepared objects, and says what is pickled in their place."""
 
 import operator
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from nbaccel._runtime import torch_compat
 
-TRAVEL = "_nbaccel_travel"
+REDUCER = "_nbaccel_reducer"
 
 
 class Proxy:
@@ -40,17 +40,17 @@ def plain(value: Any) -> Any:
     return value
 
 
-def travels_as(value: Tensor | nn.Module | Optimizer, reduce: Callable[[], Any]) -> None:
+def set_reducer(value: Tensor | nn.Module | Optimizer, reduce: Callable[[], Any]) -> None:
     """Send a sharded `value` to the kernel as `reduce()` says, in the form of `__reduce__`."""
     # A copy of `value` inherits its attributes, and must not pass for it.
-    vars(value)[TRAVEL] = id(value), reduce
+    vars(value)[REDUCER] = id(value), reduce
 
 
-def reduction(value: Any) -> Any:
-    """What `travels_as` has said of `value`, or `None`. It may need every rank."""
+def custom_reduction(value: Any) -> Any:
+    """What `set_reducer` has said of `value`, or `None`. It may need every rank."""
     if not issubclass(type(value), Tensor | nn.Module | Optimizer):
         return None
-    owner, reduce = vars(value).get(TRAVEL, (None, None))
+    owner, reduce = vars(value).get(REDUCER, (None, None))
     return reduce() if owner == id(value) else None
 
 

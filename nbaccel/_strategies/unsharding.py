@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
-from nbaccel._runtime import handoff, recovery
+from nbaccel._runtime import recovery, wrappers
 from nbaccel._runtime.communicator import Communicator
 
 Join = Callable[[Any], Tensor]
@@ -25,14 +25,14 @@ _HOOKS = [name for name, value in vars(nn.Module()).items() if "hooks" in name a
 @dataclass
 class _Launch:
     keeps_result: bool
-    porter: "Porter | None" = None
+    gatherer: "ParameterGatherer | None" = None
 
 
 _launch: _Launch | None = None
 
 
 @contextmanager
-def launched(keeps_result: bool) -> Iterator[None]:
+def in_launch(keeps_result: bool) -> Iterator[None]:
     """Around a launched function and the packing of its result. A rank that returns no model
     stays to help those that do, as after `if accelerator.is_main_process: return model`.
     """
@@ -40,13 +40,13 @@ def launched(keeps_result: bool) -> Iterator[None]:
     _launch = launch = _Launch(keeps_result)
     try:
         yield
-        if launch.porter is not None:
-            launch.porter.help_others()
+        if launch.gatherer is not None:
+            launch.gatherer.help_others()
     finally:
         _launch = None
 
 
-class Porter:
+class ParameterGatherer:
     """Numbers the sharded parameters of one `Accelerator`, so that any rank can ask for one."""
 
     def __init__(self, communicator: Communicator, strategy: str) -> None:
@@ -57,11 +57,11 @@ class Porter:
         """In a launch, a rank has to keep its shards until the others have returned."""
         recovery.cannot_regroup(self, strategy)
 
-    def carry(self, parameter: Tensor, join: Join) -> None:
+    def register(self, parameter: Tensor, join: Join) -> None:
         number, own = next(self._numbers), partial(join, parameter)
         self._joins[number] = own
         if _launch is not None:
-            _launch.porter = self
+            _launch.gatherer = self
             self._kept.append(own)
 
         def reduce() -> tuple[Any, ...]:
@@ -69,7 +69,7 @@ class Porter:
             is_kept = _launch is None or _launch.keeps_result
             return nn.Parameter, (values if is_kept else torch.empty(0), parameter.requires_grad)
 
-        handoff.travels_as(parameter, reduce)
+        wrappers.set_reducer(parameter, reduce)
 
     def clear(self) -> None:
         self._kept.clear()
@@ -85,32 +85,32 @@ class Porter:
 
 
 @contextmanager
-def undone(
+def reverted_on_return(
     model: nn.Module, tidy: Callable[[nn.Module, nn.Module], None] | None = None
 ) -> Iterator[None]:
-    """The classes, attributes and hooks that `model` gains inside this do not travel.
+    """The classes, attributes and hooks that `model` gains inside this are not sent to the kernel.
 
     `tidy(module, copy)` can put right what a library changes later.
     """
-    before = {module: _Marks.of(module) for module in model.modules()}
+    before = {module: _Snapshot.of(module) for module in model.modules()}
     yield
     for module, marks in before.items():
-        _travel_without(module, marks.kind, _Marks.of(module).names - marks.names, tidy)
+        _pickle_without(module, marks.kind, _Snapshot.of(module).names - marks.names, tidy)
 
 
 @dataclass(frozen=True)
-class _Marks:
+class _Snapshot:
     kind: type[nn.Module]
     names: set[Any]
     """Those of its attributes, and the numbers of its hooks."""
 
     @classmethod
-    def of(cls, module: nn.Module) -> "_Marks":
+    def of(cls, module: nn.Module) -> "_Snapshot":
         hooks = (number for name in _HOOKS for number in getattr(module, name))
         return cls(type(module), {*vars(module), *hooks})
 
 
-def _travel_without(
+def _pickle_without(
     module: nn.Module,
     kind: type[nn.Module],
     added: set[Any],
@@ -127,13 +127,13 @@ def _travel_without(
         copy = object.__new__(kind)
         vars(copy).update(without(vars(module)))
         vars(copy).update({name: users_hooks(name) for name in _HOOKS})
-        del vars(copy)[handoff.TRAVEL]
+        del vars(copy)[wrappers.REDUCER]
         if tidy is not None:
             tidy(module, copy)
-        copy = handoff.plain(copy)
+        copy = wrappers.plain(copy)
         return rebuilt(type(copy), copy.__getstate__())
 
-    handoff.travels_as(module, reduce)
+    wrappers.set_reducer(module, reduce)
 
 
 def _is_late(hook: object) -> bool:

@@ -16,8 +16,8 @@ from nbaccel._runtime.recovery import Stateful
 
 
 @dataclass
-class Run:
-    """A `Roster` fills the lists, in the order of preparation."""
+class TrainingState:
+    """A `PreparedRegistry` fills the lists, in the order of preparation."""
 
     strategy: Strategy
     accumulation: Accumulation
