@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from nbaccel._engine import seeding
-from nbaccel._runtime import collectives, handoff, nested
+from nbaccel._runtime import collectives, nested, wrappers
 from nbaccel._strategies.registry import communicator
 from nbaccel.errors import ConfigError
 
@@ -145,4 +145,4 @@ def extract_model_from_parallel(
     Returns:
         The model inside, which shares its parameters with `model`.
     """
-    return handoff.unwrap(model, keep_compiled=keep_torch_compile)
+    return wrappers.unwrap(model, keep_compiled=keep_torch_compile)
