@@ -30,7 +30,7 @@ from nbaccel.errors import ConfigError
 from nbaccel.state import AcceleratorState
 
 if TYPE_CHECKING:
-    from nbaccel._checkpoint.checkpointer import Keeper
+    from nbaccel._checkpoint.checkpointer import Checkpointer
     from nbaccel._tracking.hub import Trackers
 
 __all__ = ["Accelerator"]
@@ -156,10 +156,10 @@ class Accelerator(Process):
         )
 
     @functools.cached_property
-    def _keeper(self) -> "Keeper":
-        from nbaccel._checkpoint.checkpointer import Keeper
+    def _checkpointer(self) -> "Checkpointer":
+        from nbaccel._checkpoint.checkpointer import Checkpointer
 
-        return Keeper(self._run, self._registry)
+        return Checkpointer(self._run, self._registry)
 
     @functools.cached_property
     def _trackers(self) -> "Trackers":
@@ -700,7 +700,7 @@ class Accelerator(Process):
         Example:
             >>> accelerator.save_state("checkpoints/last")
         """
-        return self._keeper.save_state(output_dir, safe_serialization, **options)
+        return self._checkpointer.save_state(output_dir, safe_serialization, options)
 
     def load_state(
         self,
@@ -727,7 +727,7 @@ class Accelerator(Process):
             >>> model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
             >>> accelerator.load_state("checkpoints/last")
         """
-        self._keeper.load_state(input_dir, load_kwargs, **options)
+        self._checkpointer.load_state(input_dir, load_kwargs, options)
 
     def register_for_checkpointing(self, *objects: Any) -> None:
         """Include more objects in `save_state` and `load_state`.
@@ -740,7 +740,7 @@ class Accelerator(Process):
         Example:
             >>> accelerator.register_for_checkpointing(moving_average)
         """
-        self._keeper.register_for_checkpointing(*objects)
+        self._checkpointer.register_for_checkpointing(*objects)
 
     def register_save_state_pre_hook(self, hook: Callable[..., None]) -> RemovableHandle:
         """Have `save_state` call a function before it writes. Every rank must register it.
@@ -753,7 +753,7 @@ class Accelerator(Process):
         Returns:
             A handle whose `remove()` undoes this.
         """
-        return self._keeper.register_save_state_pre_hook(hook)
+        return self._checkpointer.save_hooks.add(hook)
 
     def register_load_state_pre_hook(self, hook: Callable[..., None]) -> RemovableHandle:
         """Have `load_state` call a function before it loads. Every rank must register it.
@@ -765,7 +765,7 @@ class Accelerator(Process):
         Returns:
             A handle whose `remove()` undoes this.
         """
-        return self._keeper.register_load_state_pre_hook(hook)
+        return self._checkpointer.load_hooks.add(hook)
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
         """The whole state of a model. Under FSDP or ZeRO-3, every rank must call it.
@@ -777,7 +777,7 @@ class Accelerator(Process):
         Returns:
             A state dict of whole tensors, which the unprepared model can load.
         """
-        return self._keeper.get_state_dict(self._as_prepared(model), unwrap)
+        return self._strategy.full_state_dict(self._as_prepared(model))
 
     def save(self, obj: Any, f: _Path | BinaryIO, safe_serialization: bool = False) -> None:
         """Write an object to a file on rank 0, and do nothing on the other ranks.
@@ -794,7 +794,7 @@ class Accelerator(Process):
         Example:
             >>> accelerator.save(accelerator.get_state_dict(model), "weights.pt")
         """
-        self._keeper.save(obj, f, safe_serialization)
+        self._checkpointer.save(obj, f, safe_serialization)
 
     def save_model(
         self,
@@ -819,7 +819,7 @@ class Accelerator(Process):
             >>> accelerator.save_model(model, "trained")
         """
         prepared = self._as_prepared(model)
-        self._keeper.save_model(prepared, save_directory, max_shard_size, safe_serialization)
+        self._checkpointer.save_model(prepared, save_directory, max_shard_size, safe_serialization)
 
     # Tracking
 

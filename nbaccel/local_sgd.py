@@ -1,7 +1,6 @@
 """Trains each rank by itself, and averages their weights only now and then."""
 
 from contextlib import ExitStack
-from types import TracebackType
 
 import torch
 from torch import nn
@@ -51,12 +50,7 @@ class LocalSGD:
             self._exits.enter_context(self._accelerator.no_sync(self._model))
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._exits.close()
         if self.enabled and kind is None:  # After an error, the other ranks would not join in.
             self._average()

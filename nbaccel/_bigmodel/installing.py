@@ -122,20 +122,16 @@ def _shaped(tensor: Tensor, outline: Tensor, device: torch.device, copy: bool) -
 
 
 def _is_shaped(tensor: Tensor, outline: Tensor, device: torch.device) -> bool:
-    return (tensor.device, tensor.dtype, tensor.stride()) == (
-        device,
-        outline.dtype,
-        outline.stride(),
-    )
+    wanted = device, outline.dtype, outline.stride()
+    return (tensor.device, tensor.dtype, tensor.stride()) == wanted
 
 
 def _source(tensor: Tensor) -> Home:
-    home = home_of(tensor)
     if isinstance(tensor, StreamedTensor):
         return tensor.home
     # A mapped tensor is read itself and not through its home, as it may have been edited.
     values = tensor.detach()
-    return Home(lambda: values, on_disk=home is not None)
+    return Home(lambda: values, on_disk=home_of(tensor) is not None)
 
 
 def _note(tensor: Tensor, home: Home) -> None:

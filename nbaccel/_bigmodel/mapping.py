@@ -50,8 +50,7 @@ def infer_auto_device_map(
         A GPU's index, `"cpu"` or `"disk"` for each module or weight, by name.
     """
     budgets = get_max_memory(max_memory)
-    weights = list_weights(model, no_split_module_classes)
-    sizes = _sizes(model, weights, dtype, special_dtypes, quantization, budgets)
+    sizes = _sizes(model, no_split_module_classes, dtype, special_dtypes, quantization, budgets)
     placed = placement.place(_blocks(sizes, offload_buffers), budgets)
     if verbose:
         for block, where in placed.items():
@@ -86,8 +85,7 @@ def get_balanced_memory(
         GPUs.
     """
     budgets = get_max_memory(max_memory)
-    weights = list_weights(model, no_split_module_classes)
-    sizes = _sizes(model, weights, dtype, special_dtypes, quantization, budgets)
+    sizes = _sizes(model, no_split_module_classes, dtype, special_dtypes, quantization, budgets)
     return placement.balance(_blocks(sizes, False), budgets, spare_first=low_zero)
 
 
@@ -109,7 +107,7 @@ def compute_module_sizes(
         Bytes by name, where `""` is the whole model.
     """
     totals: Counter[str] = Counter()
-    for weight, size in _sizes(model, list_weights(model), dtype, special_dtypes, None, {}).items():
+    for weight, size in _sizes(model, None, dtype, special_dtypes, None, {}).items():
         if not (buffers_only and weight.is_parameter):
             totals.update(dict.fromkeys(placement.lineage(weight.name), size))
     return totals
@@ -129,12 +127,13 @@ def find_tied_parameters(model: nn.Module) -> list[list[str]]:
 
 def _sizes(
     model: nn.Module,
-    weights: list[Weight],
+    no_split: Collection[str] | None,
     dtype: DType | None,
     special: Mapping[str, DType] | None,
     quantization: Quantization | None,
     budgets: Mapping[Place, int],
 ) -> dict[Weight, int]:
+    weights = list_weights(model, no_split)
     dtypes = choose_dtypes(model, weights, dtype, special)
     sizes = {weight: weight.tensor.numel() * dtypes[weight].itemsize for weight in weights}
     if quantization is not None:

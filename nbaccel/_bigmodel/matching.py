@@ -11,8 +11,6 @@ from nbaccel._bigmodel.reader import Checkpoint
 from nbaccel._bigmodel.weights import Weight, declared
 from nbaccel.errors import ConfigError
 
-_SHOWN = 5
-
 
 def match(
     model: nn.Module, weights: list[Weight], checkpoint: Checkpoint, *, strict: bool
@@ -37,7 +35,7 @@ def match(
     if unexpected:
         message = (
             f"{checkpoint.path} holds weights that {type(model).__name__} has no place for: "
-            f"{_some(unexpected)}. Was it saved from a larger model, or one with another head?"
+            f"{listed(unexpected)}. Was it saved from a larger model, or one with another head?"
         )
         if strict:
             raise ConfigError(message)
@@ -50,12 +48,12 @@ def require_values(model: nn.Module, weights: list[Weight]) -> None:
     empty = [weight for weight in weights if weight.tensor.is_meta]
     if saved := [weight.name for weight in empty if weight.is_saved]:
         raise ConfigError(
-            f"These weights are empty: {_some(saved)}. Load them first, or use "
+            f"These weights are empty: {listed(saved)}. Load them first, or use "
             "load_checkpoint_and_dispatch."
         )
     if unsaved := [*(weight.name for weight in empty), *_empty_attributes(model)]:
         raise ConfigError(
-            f"These tensors are empty, and checkpoints do not hold them: {_some(unsaved)}. Build "
+            f"These tensors are empty, and checkpoints do not hold them: {listed(unsaved)}. Build "
             "the model under init_empty_weights() without include_buffers, which keeps them real."
         )
 
@@ -100,14 +98,14 @@ def _require_present(
     if not missing:
         return
     cause = (
-        f"It does hold {_some(unexpected)}, which the model lacks. Was it saved from another "
+        f"It does hold {listed(unexpected)}, which the model lacks. Was it saved from another "
         "architecture, or from inside a wrapper that adds to the names, such as DDP?"
         if unexpected
         else "Is it one shard of several, or from a smaller model or one without this head?"
     )
     raise ConfigError(
         f"{checkpoint.path} is missing weights that {type(model).__name__} needs: "
-        f"{_some(missing)}. {cause}"
+        f"{listed(missing)}. {cause}"
     )
 
 
@@ -120,7 +118,7 @@ def _require_shapes(keys: dict[Weight, list[str]], checkpoint: Checkpoint) -> No
     ]
     if misshapen:
         raise ConfigError(
-            f"{checkpoint.path} has weights of the wrong shape: {_some(misshapen, '; ')}. "
+            f"{checkpoint.path} has weights of the wrong shape: {listed(misshapen, '; ')}. "
             "Was the model built from the config that belongs to this checkpoint?"
         )
     for key, weight, info in pairs:
@@ -142,6 +140,7 @@ def _require_ties(keys: dict[Weight, list[str]], checkpoint: Checkpoint) -> None
                 )
 
 
-def _some(names: list[str], separator: str = ", ") -> str:
-    more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
-    return separator.join(names[:_SHOWN]) + more
+def listed(names: list[str], separator: str = ", ", most: int = 5) -> str:
+    """The first few `names`, and how many more there are."""
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return separator.join(names[:most]) + more

@@ -2,7 +2,6 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from torch import Tensor
@@ -25,7 +24,7 @@ _IN_A_FOLDER = (
 )
 
 
-class Checkpoint(Mapping[str, TensorInfo]):
+class Checkpoint(dict[str, TensorInfo]):
     """The shape and dtype of each tensor in a file, an index or a folder, in file order.
 
     Opening it checks that every file is whole, and keeps no weights in memory.
@@ -44,6 +43,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
         else:
             shard = open_shard(file)
             self._shards = dict.fromkeys(shard.infos, shard)
+        super().__init__({name: shard.infos[name] for name, shard in self._shards.items()})
         self._reading: Shard | None = None
 
     def tensor(self, name: str) -> Tensor:
@@ -56,15 +56,6 @@ class Checkpoint(Mapping[str, TensorInfo]):
 
     def shard(self, name: str) -> Shard:
         return self._shards[name]
-
-    def __getitem__(self, name: str) -> TensorInfo:
-        return self._shards[name].infos[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._shards)
-
-    def __len__(self) -> int:
-        return len(self._shards)
 
 
 def _in_folder(folder: Path) -> Path:

@@ -8,11 +8,12 @@ import pickle
 import sys
 import weakref
 import zipfile
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,7 +40,7 @@ class TensorInfo:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-class Shard(Protocol):
+class Shard(ABC):
     """A file of named tensors. Writing to a tensor that it gave never changes the file."""
 
     path: Path
@@ -47,14 +48,16 @@ class Shard(Protocol):
     lazy: bool
     """Whether a tensor can be fetched again and again without holding the file in memory."""
 
+    @abstractmethod
     def tensor(self, name: str) -> Tensor:
         """One tensor, for brief use."""
 
     def mapped(self, name: str) -> Tensor:
         """One tensor, to be kept: all of them share one mapping of the file."""
+        return self.tensor(name)
 
-    def release(self) -> None:
-        """Drop whatever reading has left in memory."""
+    def release(self) -> None:  # noqa: B027
+        """Drop whatever reading has left in memory: nothing, if each tensor owns its mapping."""
 
 
 def open_shard(path: Path) -> Shard:
@@ -75,7 +78,7 @@ def mappings_are_free() -> bool:
     return all(resource.getrlimit(limit)[0] == resource.RLIM_INFINITY for limit in limits)
 
 
-class SafetensorsShard:
+class SafetensorsShard(Shard):
     """A safetensors file.
 
     The library's reader maps a whole file and reserves memory for all of it, which fails for
@@ -112,9 +115,6 @@ class SafetensorsShard:
     def mapped(self, name: str) -> Tensor:
         info = self.infos[name]
         return _view(self._whole, self._starts[name], info) if info.nbytes else self.tensor(name)
-
-    def release(self) -> None:
-        """Each tensor owns its mapping, so there is nothing to drop."""
 
     @cached_property
     def _whole(self) -> mmap.mmap:
@@ -160,17 +160,16 @@ def _parse_header(path: Path, text: bytes) -> tuple[dict[str, TensorInfo], dict[
     return infos, offsets
 
 
-class PickleShard:
+class PickleShard(Shard):
     """A state dict written by `torch.save`. Files from before torch 1.6 cannot be mapped."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._zipped = zipfile.is_zipfile(path)
         self.lazy = self._zipped and mappings_are_free()
-        self._held: dict[str, Tensor] | None = None
         self.infos: dict[str, TensorInfo] = {}
         first: dict[object, str] = {}
-        for name, t in self._tensors().items():
+        for name, t in self._tensors.items():
             view = (t.data_ptr(), t.shape, t.stride()) if t.layout is torch.strided else name
             self.infos[name] = TensorInfo(
                 tuple(t.shape), t.dtype, first.setdefault(view, name) != name
@@ -178,18 +177,14 @@ class PickleShard:
         self.release()
 
     def tensor(self, name: str) -> Tensor:
-        return self._tensors()[name]
-
-    def mapped(self, name: str) -> Tensor:
-        return self.tensor(name)
+        return self._tensors[name]
 
     def release(self) -> None:
-        self._held = None
+        vars(self).pop("_tensors", None)
 
+    @cached_property
     def _tensors(self) -> dict[str, Tensor]:
-        if self._held is None:
-            self._held = self._check(self._load())
-        return self._held
+        return self._check(self._load())
 
     def _load(self) -> Any:
         try:

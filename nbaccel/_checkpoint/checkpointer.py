@@ -2,7 +2,6 @@
 
 import os
 import warnings
-from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -23,14 +22,21 @@ from nbaccel.errors import CheckpointError, ConfigError
 Folder = str | os.PathLike[str]
 
 
-class Keeper:
+class Hooks(dict[int, Callable[..., None]]):
+    """A class of our own, since `RemovableHandle` cannot refer weakly to a plain dict."""
+
+    def add(self, hook: Callable[..., None]) -> RemovableHandle:
+        handle = RemovableHandle(self)
+        self[handle.id] = hook
+        return handle
+
+
+class Checkpointer:
     """Knows what belongs in a checkpoint of one run."""
 
     def __init__(self, run: TrainingState, registry: PreparedRegistry) -> None:
         self._run, self._registry = run, registry
-        # `RemovableHandle` refers to these weakly, which a plain dict does not allow.
-        self._save_hooks: OrderedDict[int, Callable[..., None]] = OrderedDict()
-        self._load_hooks: OrderedDict[int, Callable[..., None]] = OrderedDict()
+        self.save_hooks, self.load_hooks = Hooks(), Hooks()
 
     def register_for_checkpointing(self, *objects: Any) -> None:
         for position, obj in enumerate(objects):
@@ -43,41 +49,26 @@ class Keeper:
         for obj in objects:
             self._registry.add("objects", obj, obj)
 
-    def register_save_state_pre_hook(self, hook: Callable[..., None]) -> RemovableHandle:
-        return _register(self._save_hooks, hook)
-
-    def register_load_state_pre_hook(self, hook: Callable[..., None]) -> RemovableHandle:
-        return _register(self._load_hooks, hook)
-
-    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
-        return self._run.strategy.full_state_dict(model)
-
-    def save(self, obj: Any, f: Folder | BinaryIO, safe_serialization: bool = False) -> None:
+    def save(self, obj: Any, f: Folder | BinaryIO, safe_serialization: bool) -> None:
         if self._ranks("save()").writes:
             export.save(obj, f, safe=safe_serialization)
 
-    def save_model(
-        self,
-        model: nn.Module,
-        save_directory: Folder,
-        max_shard_size: int | str = "10GB",
-        safe_serialization: bool = True,
-    ) -> None:
-        folder, ranks = Path(save_directory).expanduser(), self._ranks("save_model()")
+    def save_model(self, model: nn.Module, directory: Folder, limit: int | str, safe: bool) -> None:
+        folder, ranks = Path(directory).expanduser(), self._ranks("save_model()")
         weights = state.of_model(model).get()
         sharded = any(map(shards.is_sharded, weights.values()))
         if not sharded:
-            weights = self.get_state_dict(model)
+            weights = self._run.strategy.full_state_dict(model)
         if empty := next((k for k, v in weights.items() if getattr(v, "is_meta", False)), None):
             raise CheckpointError(f"{empty} is on the meta device, so it has no values to save.")
-        files = export.plan(weights, max_shard_size, safe=safe_serialization)
+        files = export.plan(weights, limit, safe=safe)
         whole = partial(shards.whole, communicator=self._run.communicator)
         joined = (whole(value) for content in files for value in content.values())
 
         def write() -> None:
             try:
                 if ranks.writes:
-                    export.write_weights(folder, files, joined, safe=safe_serialization)
+                    export.write_weights(folder, files, joined, safe=safe)
                     _add_config(wrappers.plain(model), folder)
             finally:
                 for _ in joined:
@@ -89,11 +80,9 @@ class Keeper:
         else:
             write()
 
-    def save_state(
-        self, output_dir: Folder | None = None, safe_serialization: bool = True, **options: Any
-    ) -> Path:
+    def save_state(self, output_dir: Folder | None, safe: bool, options: dict[str, Any]) -> Path:
         _refuse_others("save_state", options)
-        if not safe_serialization:
+        if not safe:
             raise ConfigError(
                 "save_state(safe_serialization=False) is not supported: the one format holds tied "
                 "weights and any other state. Leave the argument out."
@@ -119,8 +108,8 @@ class Keeper:
                     stacklevel=3,
                 )
             replaces = limit is not None and len(done) >= limit
-            is_scribe = writer.write(folder, ranks, self._collect, replaces=replaces)
-            ranks.together(lambda: numbered.prune(root, limit) if is_scribe else None)
+            commits = writer.write(folder, ranks, self._collect, replaces=replaces)
+            ranks.together(lambda: numbered.prune(root, limit) if commits else None)
         project.iteration += 1
         recovery.note_checkpoint(folder)
         return folder
@@ -128,7 +117,7 @@ class Keeper:
     def _collect(self, hook_folder: Path) -> writer.Sections:
         run = self._run
         models, weights = list(run.models), [state.of_model(model).get() for model in run.models]
-        for hook in list(self._save_hooks.values()):
+        for hook in list(self.save_hooks.values()):
             hook_folder.mkdir(parents=True, exist_ok=True)
             hook(models, weights, str(hook_folder))
         optimizers = [state.of_optimizer(prepared.optimizer) for prepared in run.optimizers]
@@ -150,10 +139,7 @@ class Keeper:
         return writer.Sections(common, own)
 
     def load_state(
-        self,
-        input_dir: Folder | None = None,
-        load_kwargs: dict[str, Any] | None = None,
-        **options: Any,
+        self, input_dir: Folder | None, load_kwargs: dict[str, Any] | None, options: dict[str, Any]
     ) -> None:
         load_kwargs = dict(load_kwargs or {})
         trusted = load_kwargs.pop("weights_only", True) is False
@@ -179,7 +165,7 @@ class Keeper:
             rest = [*restore.optimizers(), *restore.objects(), *restore.position()]
             # Last, since a hook changes the models that it takes care of.
             models = list(self._run.models)
-            for hook in list(self._load_hooks.values()):
+            for hook in list(self.load_hooks.values()):
                 hook(models, str(folder))
             steps.extend([*restore.models(models, options), *rest])
 
@@ -232,12 +218,6 @@ def _given(folder: Folder | None, call: str) -> Path:
 
 def _numbered(kind: str, values: list[Any]) -> dict[str, Any]:
     return {f"{kind}/{number}": value for number, value in enumerate(values)}
-
-
-def _register(hooks: OrderedDict[int, Any], hook: Callable[..., None]) -> RemovableHandle:
-    handle = RemovableHandle(hooks)
-    hooks[handle.id] = hook
-    return handle
 
 
 def _refuse_others(call: str, options: dict[str, Any], *known: str) -> None:

@@ -47,7 +47,7 @@ class Decoder:
     """Decodes one section of a checkpoint."""
 
     files: TensorFiles
-    homes: Mapping[str, str]
+    file_of: Mapping[str, str]
     """The file that each key is in."""
     blocks: Mapping[str, Sequence[Mapping[str, Any]]]
     device: torch.device
@@ -117,7 +117,7 @@ class Decoder:
             values = tensorfile.from_bytes(base64.b64decode(node["base64"]), dtype, shape)
             blocks = [Block(origin, values)]
         elif node["type"] == "tensor":
-            values = self.files.get(self.homes[node["key"]], node["key"], dtype, shape)
+            values = self.files.get(self.file_of[node["key"]], node["key"], dtype, shape)
             blocks = [Block(origin, values)]
         else:
             blocks = [

@@ -175,7 +175,8 @@ class Encoder:
         parts: tuple[Any, ...]
         if tensor.layout is torch.sparse_coo:
             # Coalescing would add duplicates up, and change later sums in their last bit.
-            parts = *_raw_coo(tensor), tensor.is_coalesced()
+            indices = torch_compat.uncoalesced_indices(tensor)
+            parts = indices, torch_compat.uncoalesced_values(tensor), tensor.is_coalesced()
         elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
             parts = tensor.crow_indices(), tensor.col_indices(), tensor.values()
         elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
@@ -224,10 +225,6 @@ def identity(tensor: Any) -> Hashable:
         return id(tensor)
     view = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
     return tensor.device, tensor.data_ptr(), view
-
-
-def _raw_coo(tensor: Tensor) -> tuple[Tensor, Tensor]:
-    return torch_compat.uncoalesced_indices(tensor), torch_compat.uncoalesced_values(tensor)
 
 
 def _name(constant: torch.dtype | torch.layout) -> str:

@@ -62,9 +62,9 @@ def write_weights(
                 _dump({key: next(values) for key in content}, file, safe)
         if len(files) > 1:
             total = sum(_size(value) for content in files for value in content.values())
-            homes = {key: name for name, keys in zip(names, files, strict=True) for key in keys}
+            file_of = {key: name for name, keys in zip(names, files, strict=True) for key in keys}
             with draft(index) as file:
-                body = {"metadata": {"total_size": total}, "weight_map": homes}
+                body = {"metadata": {"total_size": total}, "weight_map": file_of}
                 file.write(json.dumps(body, indent=2).encode())
             stale.remove(index.name)
     # A loader would prefer last time's single file to this time's index.

@@ -1,11 +1,12 @@
 """Says why saved state does not fit a model or an optimizer, before any of it is loaded."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from nbaccel._bigmodel.matching import listed
 from nbaccel._runtime import torch_compat
 from nbaccel._strategies.shards import Stored
 from nbaccel._strategies.state import ModelState, OptimizerState, parameter_numbers
@@ -16,9 +17,9 @@ def model_problems(
 ) -> Iterator[str]:
     current = model.get()
     if strict and (missing := [key for key in current if key not in saved]):
-        yield f"it lacks {_some(missing)}"
+        yield f"it lacks {listed(missing)}"
     if strict and (extra := [key for key in saved if key not in current]):
-        yield f"the model has no {_some(extra)}"
+        yield f"the model has no {listed(extra)}"
     resizable = set(_resizable_buffers(model.module))
     misshapen, empty = [], []
     for key, value in saved.items():
@@ -31,11 +32,11 @@ def model_problems(
             if getattr(target, "is_meta", False) and not assign:
                 empty.append(key)
     if misshapen:
-        yield _some(misshapen)
+        yield listed(misshapen)
     if empty:
-        yield f"the model has no memory for {_some(empty)} (they are on the meta device)"
+        yield f"the model has no memory for {listed(empty)} (they are on the meta device)"
     if not misshapen and (fixed := list(model.unwritable(saved))):
-        yield f"it has other values for {_some(fixed)}, which are offloaded and cannot be changed"
+        yield f"it has other values for {listed(fixed)}, which are offloaded and cannot be changed"
 
 
 def _resizable_buffers(model: nn.Module) -> Iterator[str]:
@@ -73,9 +74,3 @@ def describe(optimizer: OptimizerState) -> dict[str, Any]:
     """What an optimizer's own state dict does not say of it."""
     shapes = [list(shape) for group in optimizer.shapes() for shape in group]
     return {"class": type(optimizer.optimizer).__name__, "shapes": shapes}
-
-
-def _some(names: Iterable[str], most: int = 4) -> str:
-    names = list(names)
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -10,17 +10,6 @@ from safetensors import SafetensorError
 from nbaccel._checkpoint import store
 from nbaccel._checkpoint.decode import Decoder, TensorFiles
 from nbaccel._checkpoint.ranks import Ranks
-
-
-class Saved(Protocol):
-    """The sections of a checkpoint, in whichever format."""
-
-    world_size: int
-
-    def __contains__(self, section: str) -> bool: ...
-
-    def get(self, section: str, rank: int = 0, *, lazy_at: int = -1) -> Any:
-        """The section as `rank` saved it. Tensors `lazy_at` mappings deep come as `Stored`."""
 
 
 def finish_save(folder: Path, ranks: Ranks) -> str:
@@ -51,6 +40,7 @@ class NativeCheckpoint:
         return section in self._ranks[0]["sections"]
 
     def get(self, section: str, rank: int = 0, *, lazy_at: int = -1) -> Any:
+        """The section as `rank` saved it. Tensors `lazy_at` mappings deep come as `Stored`."""
         has_own = rank < self.world_size and section in self._ranks[rank]["sections"]
         part = self._ranks[rank if has_own else 0]
         decoder = Decoder(self._files, part["tensors"], self._blocks, self._device, self._trusted)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from nbaccel._checkpoint import fitting
 from nbaccel._checkpoint.encode import identity
 from nbaccel._checkpoint.foreign import AccelerateCheckpoint
-from nbaccel._checkpoint.reader import Saved
+from nbaccel._checkpoint.reader import NativeCheckpoint
 from nbaccel._engine.training_state import TrainingState
 from nbaccel._runtime import rng
 from nbaccel._strategies import state
@@ -18,6 +18,7 @@ from nbaccel._strategies.shards import Stored, is_dtensor, is_sharded
 from nbaccel.errors import CheckpointError
 
 Step = Callable[[], Any]
+Saved = NativeCheckpoint | AccelerateCheckpoint
 
 
 class Restore:

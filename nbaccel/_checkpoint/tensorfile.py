@@ -37,7 +37,7 @@ def chunks(tensors: Mapping[str, Tensor], *, portable: bool = True) -> Iterator[
     end = 0
     for name in names:
         tensor = tensors[name]
-        start, end = end, end + size_of(tensor)
+        start, end = end, end + tensor.nbytes
         header[name] = {
             "dtype": codes.get(tensor.dtype, "U8"),
             "shape": list(tensor.shape) if tensor.dtype in codes else [end - start],
@@ -50,10 +50,6 @@ def chunks(tensors: Mapping[str, Tensor], *, portable: bool = True) -> Iterator[
         data = bytes_of(tensors[name])
         for start in range(0, len(data), _CHUNK):
             yield data[start : start + _CHUNK]
-
-
-def size_of(tensor: Tensor) -> int:
-    return tensor.numel() * tensor.element_size()
 
 
 def bytes_of(tensor: Tensor) -> memoryview:

@@ -54,18 +54,18 @@ def write(
     try:
         save.run(collect)
     except BaseException:
-        if save.is_scribe:
+        if save.commits:
             with contextlib.suppress(OSError):
                 store.sweep(folder)
         raise
-    return save.is_scribe
+    return save.commits
 
 
 class _Save:
     def __init__(self, folder: Path, ranks: Ranks, replaces: bool) -> None:
         self.folder, self.ranks, self.rank = folder, ranks, ranks.me.rank
-        # A scribe writes what is common, and commits. There is one for each disk.
-        self.is_scribe = self.rank == 0
+        # One rank for each disk writes what is common, and commits.
+        self.commits = self.rank == 0
         self.flush = replaces
         self.token = ""
         self.encoded: dict[str, tuple[Any, Encoder]] = {}
@@ -74,7 +74,7 @@ class _Save:
     def run(self, collect: Callable[[Path], Sections]) -> None:
         self.token, self.flush = self._agree(self._stage(self._begin))
         if self.ranks.on_each_node:
-            self._stage(self._find_scribes)
+            self._stage(self._choose_committers)
         digests = self._stage(lambda: self._encode(collect))
         differing = {name for name, d in digests[self.rank].items() if d != digests[0].get(name)}
         parts = self._stage(lambda: self._write_tensors(differing, set(digests[0])))
@@ -110,9 +110,9 @@ class _Save:
             )
         return beginnings[0][:2]
 
-    def _find_scribes(self) -> None:
+    def _choose_committers(self) -> None:
         if self.ranks.writes and not store.hook_folder(self.folder, self.token).exists():
-            self.is_scribe = True
+            self.commits = True
             self.folder.mkdir(parents=True, exist_ok=True)
 
     def _encode(self, collect: Callable[[Path], Sections]) -> dict[str, str]:
@@ -121,7 +121,7 @@ class _Save:
             self.encoded[name] = _encoded(name, value)
         for name, value in sections.own.items():
             self.encoded[name] = _, encoder = _encoded(name, value)
-            if 0 < sum(map(tensorfile.size_of, encoder.tensors.values())) <= _INLINE_SIZE:
+            if 0 < sum(tensor.nbytes for tensor in encoder.tensors.values()) <= _INLINE_SIZE:
                 self.encoded[name] = _encoded(name, value, inline=True)
         if self.rank == 0:
             _warn_of_pickles([p for _, encoder in self.encoded.values() for p in encoder.pickled])
@@ -137,7 +137,7 @@ class _Save:
                 mine.update(encoder.tensors)
             if name in differing or (self.rank == 0 and name in own and not encoder.tensors):
                 part.sections[name] = node
-            if self.is_scribe:
+            if self.commits:
                 common.update(encoder.tensors)
                 self.base.sections[name] = node
         jobs = [
@@ -153,7 +153,7 @@ class _Save:
     def _files(
         self, part: _Part, label: str, tensors: dict[str, Tensor]
     ) -> Iterator[tuple[_Part, str, dict[str, Tensor]]]:
-        sizes = {key: tensorfile.size_of(tensor) for key, tensor in tensors.items()}
+        sizes = {key: tensor.nbytes for key, tensor in tensors.items()}
         for number, keys in enumerate(tensorfile.split(sizes, _FILE_SIZE)):
             name = store.name_for(self.token, f"{label}-{number}.safetensors")
             part.tensors.update(dict.fromkeys(keys, name))
@@ -165,7 +165,7 @@ class _Save:
         part.files[name] = store.write(self.folder / name, chunks, flush=self.flush)
 
     def _write_state(self, parts: list[_Part]) -> dict[str, store.Record]:
-        if not self.is_scribe:
+        if not self.commits:
             return {}
         files = dict(self.base.files)
         blocks: dict[str, list[dict[str, Any]]] = {}
@@ -187,7 +187,7 @@ class _Save:
         return dict(sorted(files.items()))
 
     def _commit(self, files: dict[str, store.Record]) -> None:
-        if self.is_scribe:
+        if self.commits:
             store.commit(self.folder, self.token, files, flush=self.flush)
 
 

@@ -24,7 +24,7 @@ else:
 _FILE_POSITION = 4
 
 
-class _Nowhere:
+class _NullFile:
     """The file of a bar that is drawn elsewhere. With no `isatty`, `disable=None` keeps it on."""
 
     encoding = "utf-8"
@@ -69,7 +69,7 @@ class tqdm(_Standard):
         return _report(self, msg) or super().display(msg, pos)
 
 
-def take_over_standard(module: ModuleType) -> None:
+def patch_standard(module: ModuleType) -> None:
     """Change the base class itself, which reaches subclasses and names already imported."""
     base = module.tqdm
     plain_init, plain_display, plain_iter = base.__init__, base.display, base.__iter__
@@ -96,7 +96,7 @@ def take_over_standard(module: ModuleType) -> None:
     base.__init__, base.display, base.__iter__ = __init__, display, __iter__
 
 
-def take_over_notebook(module: ModuleType) -> None:
+def patch_notebook(module: ModuleType) -> None:
     """Make the widget bar a standard one: a rank has no front end to hold a widget."""
     widget_bar = module.tqdm_notebook
 
@@ -105,7 +105,7 @@ def take_over_notebook(module: ModuleType) -> None:
         if isinstance(kwargs.get("ncols"), str):
             del kwargs["ncols"]
         if not display:
-            kwargs["file"] = _Nowhere()
+            kwargs["file"] = _NullFile()
         super(widget_bar, self).__init__(*args, **kwargs)
 
     for name in vars(widget_bar).keys() - {"__module__", "__doc__"}:
@@ -124,8 +124,8 @@ def _written_nowhere(
     args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if len(args) > _FILE_POSITION:
-        return (*args[:_FILE_POSITION], _Nowhere(), *args[_FILE_POSITION + 1 :]), kwargs
-    return args, {**kwargs, "file": _Nowhere()}
+        return (*args[:_FILE_POSITION], _NullFile(), *args[_FILE_POSITION + 1 :]), kwargs
+    return args, {**kwargs, "file": _NullFile()}
 
 
 def _report(bar: Any, message: str | None) -> bool:

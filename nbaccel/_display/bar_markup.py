@@ -10,31 +10,33 @@ from nbaccel._display import progress
 from nbaccel._display.markup import AMBER, BLUE, FAINT, GREEN, GREY, RED, escape, frame
 from nbaccel._display.progress import GroupBar
 from nbaccel._display.reports import Progress
-from nbaccel._display.surface import Picture
+from nbaccel._display.surface import Rendering
 
 _COLOURS = {"running": BLUE, "done": GREEN, "stopped": GREY, "failed": RED}
 _SAFE_COLOUR = re.compile(r"#[0-9a-fA-F]{6}|[a-zA-Z]+")
 _CLIPPED = "white-space:nowrap;overflow:hidden;text-overflow:ellipsis"
 
 
-def for_notebook(bars: Sequence[GroupBar], omitted: int) -> Picture:
+def for_notebook(bars: Sequence[GroupBar], omitted: int) -> Rendering:
     longest = max((len(r.description) for bar in bars for r in bar.by_rank().values()), default=0)
     # One width for the panel, so that the tracks line up.
-    pictures = [_draw(bar, label_width=min(max(longest, 8), 36)) for bar in bars]
+    renderings = [_draw(bar, label_width=min(max(longest, 8), 36)) for bar in bars]
     if omitted:
         text = f"… {omitted:,} more bars"
-        pictures.insert(1, Picture(f'<div style="opacity:0.7">{text}</div>', text))
-    if not pictures:
-        return Picture()
-    return Picture(frame("".join(p.html for p in pictures)), "\n".join(p.text for p in pictures))
+        renderings.insert(1, Rendering(f'<div style="opacity:0.7">{text}</div>', text))
+    if not renderings:
+        return Rendering()
+    return Rendering(
+        frame("".join(p.html for p in renderings)), "\n".join(p.text for p in renderings)
+    )
 
 
-def for_terminal(bars: Sequence[GroupBar]) -> Picture:
+def for_terminal(bars: Sequence[GroupBar]) -> Rendering:
     width = shutil.get_terminal_size().columns - 1
-    return Picture(text="\n".join(_meter(list(bar.by_rank().values()), width) for bar in bars))
+    return Rendering(text="\n".join(_meter(list(bar.by_rank().values()), width) for bar in bars))
 
 
-def _draw(bar: GroupBar, label_width: int) -> Picture:
+def _draw(bar: GroupBar, label_width: int) -> Rendering:
     by_rank, state = bar.by_rank(), bar.state
     reports = list(by_rank.values())
     group = progress.combine(reports)
@@ -47,7 +49,7 @@ def _draw(bar: GroupBar, label_width: int) -> Picture:
     headline = _row(group.description, label_width, _track(group, colour, 8), facts, group.postfix)
     text = [_meter(reports, None)]
     if len(reports) == 1:
-        return Picture(headline, text[0])
+        return Rendering(headline, text[0])
 
     slow = progress.stragglers(by_rank)
     rows = []
@@ -64,7 +66,7 @@ def _draw(bar: GroupBar, label_width: int) -> Picture:
     opened = "" if state == "done" and not slow else " open"
     summary = f'<summary style="display:block;cursor:pointer">{headline}</summary>'
     details = f'<details{opened}>{summary}<div style="margin-bottom:4px">{"".join(rows)}</div>'
-    return Picture(f"{details}</details>", "\n".join(text))
+    return Rendering(f"{details}</details>", "\n".join(text))
 
 
 def _row(

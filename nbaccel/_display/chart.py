@@ -1,12 +1,11 @@
 """Reduces logged values to what a chart can show, at a constant cost for each point."""
 
 import math
-from collections.abc import Callable
 
 from nbaccel._display import chart_markup, record
 from nbaccel._display.chart_markup import Column, Summary
 from nbaccel._display.reports import Metrics
-from nbaccel._display.surface import Picture
+from nbaccel._display.surface import Rendering
 
 _COLUMNS = 160
 _MOST_CHARTS = 24
@@ -27,12 +26,12 @@ class Curve:
             if not math.isfinite(value):
                 self._not_finite = self._not_finite or (step, value)
                 continue
-            self._pour(int(step // self._width), [1, step, value, value, value])
+            self._merge_column(int(step // self._width), [1, step, value, value, value])
             while len(self._columns) > _COLUMNS:
                 narrow, self._columns = self._columns, {}
                 self._width *= 2
                 for index, column in narrow.items():
-                    self._pour(index // 2, column)
+                    self._merge_column(index // 2, column)
         self._latest[rank] = steps[-1], values[-1]
 
     def summary(self, name: str) -> Summary:
@@ -45,7 +44,7 @@ class Curve:
         mean = sum(last) / len(last)
         return Summary(name, columns, step, mean, len(self._latest), self._not_finite)
 
-    def _pour(self, index: int, new: list[float]) -> None:
+    def _merge_column(self, index: int, new: list[float]) -> None:
         column = self._columns.setdefault(index, new)
         if column is not new:
             column[0] += new[0]
@@ -58,13 +57,12 @@ class Curve:
 class Charts:
     """The charts of one view. The points themselves go to the kernel's record."""
 
-    def __init__(self, on_change: Callable[[], None]) -> None:
-        self._on_change = on_change
+    def __init__(self) -> None:
         self._records: list[record.Record] = []
         self._sources: dict[int, list[str]] = {}
         """Each rank's accelerators. The nth of every rank make one run, as in a sweep."""
         self._curves: dict[str, Curve] = {}
-        self._drawn: dict[str, Picture] = {}
+        self._drawn: dict[str, Rendering] = {}
         self._uncharted: set[str] = set()
 
     def update(self, rank: int, metrics: Metrics) -> bool:
@@ -82,10 +80,9 @@ class Charts:
                 self._drawn.pop(name, None)
             else:
                 self._uncharted.add(name)
-        self._on_change()
         return is_first
 
-    def picture(self) -> Picture:
+    def render(self) -> Rendering:
         for name, curve in self._curves.items():
             if name not in self._drawn:
                 self._drawn[name] = chart_markup.draw(curve.summary(name))

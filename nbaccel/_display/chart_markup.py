@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from nbaccel._display.markup import BLUE, FAINT, RED, escape, frame
-from nbaccel._display.surface import Picture
+from nbaccel._display.surface import Rendering
 
 _WIDTH, _HEIGHT = 320, 140
 _LEFT, _RIGHT, _TOP, _BOTTOM = 46, 308, 8, 120
@@ -60,7 +60,7 @@ class _Axis:
         return [index * gap for index in range(first, last + 1)]
 
 
-def draw(summary: Summary) -> Picture:
+def draw(summary: Summary) -> Rendering:
     columns = [
         column
         if max(map(abs, column)) <= _LARGEST
@@ -85,15 +85,15 @@ def draw(summary: Summary) -> Picture:
         + "</div>"
     )
     parts = [f"{summary.name}: {value} ({where})", _sparkline(columns), warning]
-    return Picture(html, "  ".join(filter(None, parts)))
+    return Rendering(html, "  ".join(filter(None, parts)))
 
 
-def gallery(charts: list[Picture], uncharted: int) -> Picture:
+def gallery(charts: list[Rendering], uncharted: int) -> Rendering:
     if uncharted:
         text = f"… and {uncharted:,} more, in nbaccel.history()"
-        charts = [*charts, Picture(f'<div style="width:100%;opacity:0.7">{text}</div>', text)]
+        charts = [*charts, Rendering(f'<div style="width:100%;opacity:0.7">{text}</div>', text)]
     html = frame("".join(chart.html for chart in charts), "display:flex;flex-wrap:wrap")
-    return Picture(html, "\n".join(chart.text for chart in charts))
+    return Rendering(html, "\n".join(chart.text for chart in charts))
 
 
 def _plot(columns: list[Column], last_step: float, name: str) -> str:

@@ -8,7 +8,7 @@ from nbaccel._display.reporter import Reporter
 from nbaccel._display.reports import BarKey, Progress
 
 
-def take_over(module: ModuleType) -> None:
+def patch(module: ModuleType) -> None:
     """Replace the drawing hooks of both kinds of bar: the kernel's and a script's."""
     base = module.ProgressBar
 

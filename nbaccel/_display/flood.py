@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Hashable
 from typing import IO, Generic, TypeVar
 
-from nbaccel._display.budget import Budget
+from nbaccel._display.rate_limit import TokenBucket
 
 Item = TypeVar("Item")
 
@@ -21,11 +21,11 @@ _TAIL = 50
 _CALM_SECONDS = 2.0
 
 
-class FloodGate(Generic[Item]):
+class OutputLimiter(Generic[Item]):
     """Admits items while the budget lasts, then keeps only the last few from each source."""
 
     def __init__(self) -> None:
-        self._budget = Budget(_PER_SECOND, _BURST)
+        self._budget = TokenBucket(_PER_SECOND, _BURST)
         self._tails: dict[Hashable, deque[tuple[int, float, Item]]] = {}
         self._tail_costs: dict[Hashable, float] = {}
         self._recent_cost = self._since = 0.0

@@ -33,7 +33,7 @@ def history(rank: int | None = None) -> dict[str, Series]:
     if events.has_sink():
         raise NbaccelError("The history is kept in the kernel: call history() in an ordinary cell.")
     outlet.call().send_unsent()
-    kept = record.latest().series
+    kept = record.latest.series
     ranks = {logger for by_rank in kept.values() for logger in by_rank}
     if rank is not None and ranks and rank not in ranks:
         raise ConfigError(f"rank={rank!r} logged nothing; {name_ranks(ranks)} did.")

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from functools import partial
 
 from nbaccel._display import bar_markup
-from nbaccel._display.budget import Budget
 from nbaccel._display.chart import Charts
 from nbaccel._display.markup import quiet
-from nbaccel._display.progress import Bars, GroupBar
-from nbaccel._display.reports import BarKey
-from nbaccel._display.surface import Picture, Surface, new_slot
+from nbaccel._display.progress import GroupBar
+from nbaccel._display.rate_limit import TokenBucket
+from nbaccel._display.reports import BarKey, Metrics, Progress
+from nbaccel._display.surface import Rendering, Surface, new_slot
 
 _MOST_BARS = 20
 # Where the ranks fill every core, drawing holds them all up, so it gets a hundredth of the time.
@@ -36,8 +36,8 @@ class _Panel:
 class Live:
     def __init__(self, surface: Surface, ranks: int) -> None:
         self._surface = surface
-        self.bars = Bars(self._bar_changed)
-        self.charts = Charts(self._charts_changed)
+        self._bars: dict[BarKey, GroupBar] = {}
+        self._charts = Charts()
         self._panel: _Panel | None = None
         self._panel_of: dict[BarKey, _Panel] = {}
         self._chart_slot = ""
@@ -46,18 +46,34 @@ class Live:
         self._footer_position = -1
         # Oldest first, so that each slot gets its turn however often the others change.
         self._stale: dict[str, Callable[[], None]] = {}
-        self._frames = Budget(per_second=8, burst=4)
+        self._frames = TokenBucket(per_second=8, burst=4)
         self._is_crowded = ranks >= (os.cpu_count() or 1)
         self._rests_until = 0.0
-        self._new_panels = Budget(per_second=2, burst=30)
+        self._new_panels = TokenBucket(per_second=2, burst=30)
         self._clock_drawn = time.monotonic()
 
+    def update_bar(self, rank: int, report: Progress) -> bool:
+        """Take `report`. Returns whether the bar is new to `rank`."""
+        self._bar_changed(report.key)
+        return self._bars.setdefault(report.key, GroupBar(report.key)).update(rank, report)
+
+    def update_charts(self, rank: int, metrics: Metrics) -> bool:
+        """Take `metrics`. Returns whether they are the first from `rank`."""
+        self._charts_changed()
+        return self._charts.update(rank, metrics)
+
+    def stop_bars(self, failed: bool) -> None:
+        for key, bar in self._bars.items():
+            if bar.state != "done":
+                bar.stop(failed)
+                self._bar_changed(key)
+
     def place_bar(self, key: BarKey) -> None:
-        bar = self.bars.get(key)
+        bar = self._bars.get(key)
         if bar is None or key in self._panel_of:
             return
         if bar.is_gone:
-            self.bars.forget(key)
+            del self._bars[key]
             return
         panel = self._panel
         is_new = panel is None or (
@@ -128,7 +144,7 @@ class Live:
     def _drop(self, key: BarKey) -> None:
         panel = self._panel_of.pop(key)
         panel.bars = [bar for bar in panel.bars if bar.key != key]
-        self.bars.forget(key)
+        self._bars.pop(key, None)
 
     def _draw_panel(self, panel: _Panel) -> None:
         finished = [bar for bar in panel.bars if not bar.is_running and not bar.is_gone]
@@ -145,14 +161,14 @@ class Live:
             panel.bars = []
 
     def _draw_charts(self) -> None:
-        self._surface.draw(self._chart_slot, self.charts.picture())
+        self._surface.draw(self._chart_slot, self._charts.render())
 
     def _draw_footer(self) -> None:
         text = "\n".join(self._footer)
         if text and self._footer_position != self._surface.appended:
             # A display cannot move, so leave the old one empty and begin another at the end.
-            self._surface.draw(self._footer_slot, Picture())
+            self._surface.draw(self._footer_slot, Rendering())
             self._footer_slot = new_slot()
-        self._surface.draw(self._footer_slot, Picture(quiet(text), text) if text else Picture())
+        self._surface.draw(self._footer_slot, Rendering(quiet(text), text) if text else Rendering())
         if text:
             self._footer_position = self._surface.appended

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from nbaccel._display import record, surface
-from nbaccel._display.budget import Budget
+from nbaccel._display.rate_limit import TokenBucket
 from nbaccel._display.reports import Metrics, Progress
 from nbaccel._runtime import events, topology
 
@@ -43,7 +43,7 @@ def call() -> Call:
     if rank not in _calls:
         _calls[rank] = Call()
         if not events.has_sink():
-            _alone.expect_end()
+            _kernel_view.expect_end()
     return _calls[rank]
 
 
@@ -73,7 +73,7 @@ def send(event: Progress | Metrics) -> None:
     if events.has_sink():
         events.emit(event)
     elif _in_kernel():
-        _alone.show(event)
+        _kernel_view.show(event)
     elif isinstance(event, Metrics):
         record.for_source(event.source).add(topology.current().rank, event)
 
@@ -83,14 +83,14 @@ def _in_kernel() -> bool:
     return surface.kernel_shell() is not None and multiprocessing.parent_process() is None
 
 
-class _Alone:
+class _KernelView:
     """The view of a cell in which bars or an `Accelerator` run in the kernel itself."""
 
     def __init__(self) -> None:
         self._view: View | None = None
         self._waiting: deque[Progress | Metrics] = deque()
         self._drawing = threading.Lock()
-        self._endings = Budget(per_second=2, burst=10)
+        self._endings = TokenBucket(per_second=2, burst=10)
         self._expecting = False
 
     def expect_end(self) -> None:
@@ -132,4 +132,4 @@ class _Alone:
                     view.close(failed=not getattr(result, "success", True))
 
 
-_alone = _Alone()
+_kernel_view = _KernelView()

@@ -2,7 +2,6 @@
 
 import statistics
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
@@ -62,34 +61,6 @@ def _aged(report: Progress, silence: float) -> Progress:
     if rate and silence > max(1, 2 / rate):
         rate = min(rate, report.n / elapsed)  # it has stalled, and its last speed means nothing
     return replace(report, elapsed=elapsed, rate=rate)
-
-
-class Bars:
-    """The bars of one view."""
-
-    def __init__(self, on_change: Callable[[BarKey], None]) -> None:
-        self._bars: dict[BarKey, GroupBar] = {}
-        self._on_change = on_change
-
-    def update(self, rank: int, report: Progress) -> bool:
-        """Take `report`. Returns whether the bar is new to `rank`."""
-        if report.key not in self._bars:
-            self._bars[report.key] = GroupBar(report.key)
-        is_first = self._bars[report.key].update(rank, report)
-        self._on_change(report.key)
-        return is_first
-
-    def get(self, key: BarKey) -> GroupBar | None:
-        return self._bars.get(key)
-
-    def forget(self, key: BarKey) -> None:
-        self._bars.pop(key, None)
-
-    def stop(self, failed: bool) -> None:
-        for key, bar in self._bars.items():
-            if bar.state != "done":
-                bar.stop(failed)
-                self._on_change(key)
 
 
 def fraction(report: Progress) -> float | None:

@@ -7,40 +7,40 @@ from types import ModuleType
 
 from nbaccel._display import bar, fastprogress_bars, outlet
 
-_TAKEOVERS: dict[str, Callable[[ModuleType], None]] = {
-    "tqdm.std": bar.take_over_standard,
-    "tqdm.notebook": bar.take_over_notebook,
-    "fastprogress.fastprogress": fastprogress_bars.take_over,
+_PATCHES: dict[str, Callable[[ModuleType], None]] = {
+    "tqdm.std": bar.patch_standard,
+    "tqdm.notebook": bar.patch_notebook,
+    "fastprogress.fastprogress": fastprogress_bars.patch,
 }
 
 
-class _Watcher:
-    """An import hook that takes over a bar library's module once it has run."""
+class _ImportHook:
+    """An import hook that patches a bar library's module once it has run."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name in _TAKEOVERS else None
+        spec = PathFinder.find_spec(name, path) if name in _PATCHES else None
         if spec is None or spec.loader is None:
             return None
         run = spec.loader.exec_module
 
-        def run_and_take_over(module: ModuleType) -> None:
+        def run_and_patch(module: ModuleType) -> None:
             run(module)
-            _TAKEOVERS[name](module)
+            _PATCHES[name](module)
 
-        spec.loader.exec_module = run_and_take_over  # type: ignore[method-assign]
+        spec.loader.exec_module = run_and_patch  # type: ignore[method-assign]
         return spec
 
 
 def install() -> None:
     """Call once the event sink is in place, and before any of the user's code is loaded."""
-    if any(isinstance(finder, _Watcher) for finder in sys.meta_path):
+    if any(isinstance(finder, _ImportHook) for finder in sys.meta_path):
         return
-    sys.meta_path.insert(0, _Watcher())
-    for name, take_over in _TAKEOVERS.items():
+    sys.meta_path.insert(0, _ImportHook())
+    for name, patch in _PATCHES.items():
         if name in sys.modules:
-            take_over(sys.modules[name])
+            patch(sys.modules[name])
 
 
 def catch_up(rank: int) -> None:

@@ -1,19 +1,16 @@
 """Keeps every logged point in the kernel, at sixteen bytes each."""
 
 from array import array
-from dataclasses import dataclass, field
 
 from nbaccel._display.reports import Metrics
 
 
-@dataclass
 class Record:
     """What one run has logged: for each name and rank, its steps and its values."""
 
-    sources: set[str] = field(default_factory=set)
-    series: dict[str, dict[int, tuple["array[float]", "array[float]"]]] = field(
-        default_factory=dict
-    )
+    def __init__(self) -> None:
+        self.sources: set[str] = set()
+        self.series: dict[str, dict[int, tuple[array[float], array[float]]]] = {}
 
     def add(self, rank: int, metrics: Metrics) -> None:
         self.sources.add(metrics.source)
@@ -23,16 +20,12 @@ class Record:
             kept[1].extend(values)
 
 
-_latest = Record()
-
-
-def latest() -> Record:
-    return _latest
+latest = Record()
 
 
 def for_source(source: str) -> Record:
     """The latest record if the `Accelerator` named `source` has written to it, else a new one."""
-    global _latest
-    if source not in _latest.sources:
-        _latest = Record()
-    return _latest
+    global latest
+    if source not in latest.sources:
+        latest = Record()
+    return latest

@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any
 
 from nbaccel._display import outlet
-from nbaccel._display.budget import Budget
+from nbaccel._display.rate_limit import TokenBucket
 from nbaccel._display.reports import BarKey, Progress
 
 _LIBRARIES = ("tqdm.", "fastprogress.", "nbaccel.")
@@ -24,7 +24,7 @@ class Reporter:
         self._bar = weakref.ref(bar)
         self._describe = describe
         self._site = _site()
-        self._budget = Budget(per_second=15, burst=10)
+        self._budget = TokenBucket(per_second=15, burst=10)
         self._sent: float | None = None
         self._join_call()
 

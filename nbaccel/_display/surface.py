@@ -14,7 +14,7 @@ from nbaccel._runtime.events import Display
 
 
 @dataclass(frozen=True)
-class Picture:
+class Rendering:
     """What a slot holds, for front ends that draw HTML and for those that do not."""
 
     html: str = ""
@@ -47,7 +47,7 @@ class Surface(ABC):
     def clear(self, wait: bool) -> None: ...
 
     @abstractmethod
-    def draw(self, slot: str, picture: Picture) -> None:
+    def draw(self, slot: str, rendering: Rendering) -> None:
         """Fill `slot`, which is placed at the end when it is first drawn."""
 
     @abstractmethod
@@ -62,7 +62,7 @@ class Notebook(Surface):
 
     def __init__(self, shell: Any) -> None:
         self._publisher = shell.display_pub
-        self._drawn: dict[str, Picture] = {}
+        self._drawn: dict[str, Rendering] = {}
 
     def show(self, display: Display) -> None:
         self._publisher.publish(
@@ -80,11 +80,15 @@ class Notebook(Surface):
         self._publisher.clear_output(wait=wait)
         self._drawn.clear()
 
-    def draw(self, slot: str, picture: Picture) -> None:
-        if picture != self._drawn.get(slot, Picture()):
-            data = {"text/html": picture.html, "text/plain": picture.text} if picture.html else {}
+    def draw(self, slot: str, rendering: Rendering) -> None:
+        if rendering != self._drawn.get(slot, Rendering()):
+            data = (
+                {"text/html": rendering.html, "text/plain": rendering.text}
+                if rendering.html
+                else {}
+            )
             self.show(Display(data, display_id=slot, update=slot in self._drawn))
-            self._drawn[slot] = picture
+            self._drawn[slot] = rendering
 
     def settle(self, slot: str) -> None:
         """A display stays as it is, and can still be mended if a late rank reports."""
@@ -116,8 +120,8 @@ class Terminal(Surface):
     def clear(self, wait: bool) -> None:
         """A terminal's scrollback is not ours to erase."""
 
-    def draw(self, slot: str, picture: Picture) -> None:
-        self._slots[slot] = picture.text
+    def draw(self, slot: str, rendering: Rendering) -> None:
+        self._slots[slot] = rendering.text
         self._repaint()
         if not self.can_redraw and time.monotonic() - self._logged > self._LOG_SECONDS:
             self._logged = time.monotonic()

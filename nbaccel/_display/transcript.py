@@ -5,9 +5,9 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from nbaccel._display.budget import Budget
-from nbaccel._display.flood import CHARACTERS_PER_LINE, MESSAGE_COST, FloodGate, Log
+from nbaccel._display.flood import CHARACTERS_PER_LINE, MESSAGE_COST, Log, OutputLimiter
 from nbaccel._display.merge import Ranks
+from nbaccel._display.rate_limit import TokenBucket
 from nbaccel._display.surface import Surface
 from nbaccel._runtime.events import ClearOutput, Display
 from nbaccel._runtime.topology import name_ranks
@@ -81,7 +81,7 @@ class Transcript:
         self._labels = labels
         self._on_clear = on_clear
         self._batch: list[_Entry] = []
-        self._gate: FloodGate[_Entry] = FloodGate()
+        self._limiter: OutputLimiter[_Entry] = OutputLimiter()
         self._log = Log()
         self._stream = ""
         self._text: list[str] = []
@@ -89,11 +89,11 @@ class Transcript:
         self._display_ids: dict[tuple[int, str], str] = {}
         self._unshown_ids: set[str] = set()
         self._updates: dict[str, Display] = {}
-        self._update_budget = Budget(per_second=10, burst=100)
+        self._update_budget = TokenBucket(per_second=10, burst=100)
 
     @property
     def has_news(self) -> bool:
-        return bool(self._batch or self._updates or self._gate.held)
+        return bool(self._batch or self._updates or self._limiter.held)
 
     def add(self, ranks: Ranks, key: Hashable, item: Item) -> None:
         match item:
@@ -120,7 +120,7 @@ class Transcript:
                 self._log.write(_as_text(entry))
             if isinstance(entry.item, Anchor) or (index >= wiped and self._admit(entry)):
                 self._put(entry)
-        if self._gate.held and (everything or self._gate.has_calmed()):
+        if self._limiter.held and (everything or self._limiter.has_calmed()):
             self._end_flood()
         self._write_text()
         for display_id in [i for i in self._updates if i not in self._unshown_ids]:
@@ -130,10 +130,10 @@ class Transcript:
 
     def flood_status(self) -> list[str]:
         """What to show in place of a flood while it lasts."""
-        if not self._gate.held:
+        if not self._limiter.held:
             return []
-        latest = [_as_text(entry)[:200].rstrip() for entry in self._gate.tail()[-5:]]
-        return [f"… {self._gate.held:,} more so far; {self._log.whereabouts()}", *latest]
+        latest = [_as_text(entry)[:200].rstrip() for entry in self._limiter.tail()[-5:]]
+        return [f"… {self._limiter.held:,} more so far; {self._log.whereabouts()}", *latest]
 
     def close(self) -> None:
         self._log.close()
@@ -164,10 +164,10 @@ class Transcript:
             cost = 1 + min(len(item.text), _LONGEST_LINE) / CHARACTERS_PER_LINE
             if item.stream != self._stream:
                 cost += MESSAGE_COST
-        return self._gate.admit(entry.ranks, entry, cost)
+        return self._limiter.admit(entry.ranks, entry, cost)
 
     def _end_flood(self) -> None:
-        dropped, tail = self._gate.end()
+        dropped, tail = self._limiter.end()
         if dropped:
             kind = "lines" if all(isinstance(entry.item, Line) for entry in tail) else "outputs"
             notice = f"… {dropped:,} {kind} not shown; {self._log.whereabouts()}"
@@ -188,7 +188,7 @@ class Transcript:
                 self._unshown_ids.discard(item.display_id or "")
                 self._surface.show(item)
             case ClearOutput():
-                self._gate.cleared()
+                self._limiter.cleared()
                 self._surface.clear(item.wait)
                 self._on_clear()
             case Anchor():

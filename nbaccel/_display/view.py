@@ -6,10 +6,10 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
 
 from nbaccel._display import surface
-from nbaccel._display.budget import Budget
 from nbaccel._display.lines import LineBuffer, without_colour
 from nbaccel._display.live import Live
 from nbaccel._display.merge import Merger
+from nbaccel._display.rate_limit import TokenBucket
 from nbaccel._display.reports import Metrics, Progress
 from nbaccel._display.transcript import Anchor, Item, Labels, Line, Transcript
 from nbaccel._runtime.events import ClearOutput, Display, Event, Note, Output
@@ -46,7 +46,7 @@ class View:
         self._results: list[tuple[int, Display]] = []
         self._notes: set[str] = set()
         self._status: str | None = None
-        self._writes = Budget(per_second=10, burst=10)
+        self._writes = TokenBucket(per_second=10, burst=10)
 
     def handle(self, rank: int, event: Event) -> None:
         match event:
@@ -65,10 +65,10 @@ class View:
                 self._notes.add(text)
                 self.note(text)
             case Progress():
-                if self._live.bars.update(rank, event):
+                if self._live.update_bar(rank, event):
                     self._anchor(rank, event.key, partial(self._live.place_bar, event.key))
             case Metrics():
-                if self._live.charts.update(rank, event):
+                if self._live.update_charts(rank, event):
                     self._anchor(rank, "charts", self._live.place_charts)
 
     def tick(self) -> None:
@@ -112,7 +112,7 @@ class View:
     def close(self, failed: bool = False) -> None:
         """Draw the final state. With `failed`, unfinished bars are marked so."""
         self._status = None
-        self._live.bars.stop(failed)
+        self._live.stop_bars(failed)
         try:
             self.flush()
         finally:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from nbaccel._display import outlet
-from nbaccel._display.budget import Budget
+from nbaccel._display.rate_limit import TokenBucket
 from nbaccel._display.reports import Metrics, Points
 from nbaccel._tracking.base import flatten
 
@@ -21,8 +21,8 @@ class ChartFeed:
         self._points: deque[tuple[str, float, float]] = deque()
         self._added = 0.0
         self._names: list[str] = []
-        self._regular = Budget(per_second=4, burst=10)
-        self._unusual = Budget(per_second=2, burst=10)
+        self._regular = TokenBucket(per_second=4, burst=10)
+        self._unusual = TokenBucket(per_second=2, burst=10)
 
     def add(self, values: Mapping[str, Any], step: float) -> None:
         flat = flatten(values)

@@ -1,9 +1,8 @@
 """Takes `Accelerator.log` to the live chart and to each tracker."""
 
 import math
-import os
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any, cast
 
@@ -22,12 +21,9 @@ Options = Mapping[str, Mapping[str, Any]]
 class Trackers:
     """One `Accelerator`'s trackers. Every rank makes the same calls; none is a collective."""
 
-    def __init__(
-        self,
-        log_with: registry.Choice | Sequence[registry.Choice] | None = None,
-        logging_dir: str | os.PathLike[str] | None = None,
-    ) -> None:
+    def __init__(self, log_with: Any, logging_dir: registry.Directory) -> None:
         self._chosen = registry.choose(log_with, logging_dir)
+        self._names = [chosen.name for chosen in self._chosen]
         self._logging_dir = logging_dir
         self.active: list[GeneralTracker] = []
         """The trackers that are started and that write on this rank."""
@@ -38,10 +34,7 @@ class Trackers:
         self._call: outlet.Call | None = None
 
     def start(
-        self,
-        project_name: str,
-        config: Mapping[str, Any] | None = None,
-        init_kwargs: Options | None = None,
+        self, project_name: str, config: Mapping[str, Any] | None, init_kwargs: Options | None
     ) -> None:
         options = self._checked(init_kwargs, "init_kwargs")
         self.finish()
@@ -56,9 +49,7 @@ class Trackers:
             if config is not None:
                 tracker.store_init_configuration(dict(config))
 
-    def log(
-        self, values: Mapping[str, Any], step: Any = None, log_kwargs: Options | None = None
-    ) -> None:
+    def log(self, values: Mapping[str, Any], step: Any, log_kwargs: Options | None) -> None:
         if not isinstance(values, Mapping):
             raise TypeError(
                 f'log() takes a dict such as {{"loss": loss}}, not a {type(values).__name__}.'
@@ -70,7 +61,7 @@ class Trackers:
         while self._unread and self._unread[0][0].is_ready():
             self._write_next()
 
-    def get(self, name: str, unwrap: bool = False) -> Any:
+    def get(self, name: str, unwrap: bool) -> Any:
         """The tracker called `name`, or with `unwrap` the library's own object."""
         self._flush()
         for tracker in self.active:
@@ -91,10 +82,6 @@ class Trackers:
                 self._flush()
             finally:
                 self.active, self._started = [], False
-
-    @property
-    def _names(self) -> list[str]:
-        return [chosen.name for chosen in self._chosen]
 
     def _checked(self, options: Options | None, argument: str) -> Options:
         for name in options or ():

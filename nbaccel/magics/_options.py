@@ -129,13 +129,5 @@ COMMANDS = _commands()
 
 
 def overview() -> str:
-    lines = [f"  {name:<8} {parser.description}" for name, parser in COMMANDS.items()]
-    return "\n".join(
-        [
-            "usage: %nbaccel COMMAND [options]",
-            "",
-            *lines,
-            "",
-            "`%nbaccel pull --help` lists options.",
-        ]
-    )
+    listed = "\n".join(f"  {name:<8} {parser.description}" for name, parser in COMMANDS.items())
+    return f"usage: %nbaccel COMMAND [options]\n\n{listed}\n\n`%nbaccel pull --help` lists options."

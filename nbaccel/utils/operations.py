@@ -1,21 +1,9 @@
 """The collectives, at Accelerate's import path."""
 
-from nbaccel._operations import (
-    broadcast,
-    broadcast_object_list,
-    gather,
-    gather_object,
-    pad_across_processes,
-    reduce,
-)
-from nbaccel._runtime.nested import send_to_device
-
-__all__ = [
-    "broadcast",
-    "broadcast_object_list",
-    "gather",
-    "gather_object",
-    "pad_across_processes",
-    "reduce",
-    "send_to_device",
-]
+from nbaccel._operations import broadcast as broadcast
+from nbaccel._operations import broadcast_object_list as broadcast_object_list
+from nbaccel._operations import gather as gather
+from nbaccel._operations import gather_object as gather_object
+from nbaccel._operations import pad_across_processes as pad_across_processes
+from nbaccel._operations import reduce as reduce
+from nbaccel._runtime.nested import send_to_device as send_to_device

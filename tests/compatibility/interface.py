@@ -19,7 +19,7 @@ def describe():
     """What users can type, each with the facts about it that they can rely on."""
     found = {}
     for module in map(importlib.import_module, _public_modules()):
-        for name in getattr(module, "__all__", ()):
+        for name in _exported(module):
             found.update(_value(f"{module.__name__}.{name}", getattr(module, name)))
     for name in ("load_ipython_extension", "unload_ipython_extension"):
         found.update(_value(f"nbaccel.{name}", getattr(nbaccel, name)))
@@ -62,9 +62,14 @@ def _value(path, value):
                 yield from _value(f"{path}.{name}", getattr(value, name))
 
 
+def _exported(module):
+    """What `from module import *` gives."""
+    return getattr(module, "__all__", [name for name in vars(module) if name[0] != "_"])
+
+
 def _is_exported(kind):
     modules = map(importlib.import_module, _public_modules())
-    return any(kind.__name__ in getattr(module, "__all__", ()) for module in modules)
+    return any(kind.__name__ in _exported(module) for module in modules)
 
 
 def parameters(function):

@@ -15,6 +15,11 @@ The magics are in [their own page](magic.md), and so is [the command line](comma
 """
 
 
+def exported(module):
+    """What `from module import *` gives."""
+    return getattr(module, "__all__", [name for name in vars(module) if name[0] != "_"])
+
+
 def summary(value):
     return " ".join((inspect.getdoc(value) or "").split("\n\n")[0].split())
 
@@ -49,7 +54,7 @@ def entry(name, value):
 def render():
     parts, seen = [INTRODUCTION], []
     for module in map(importlib.import_module, MODULES):
-        values = {name: getattr(module, name) for name in sorted(module.__all__, key=str.lower)}
+        values = {name: getattr(module, name) for name in sorted(exported(module), key=str.lower)}
         entries = [entry(name, value) for name, value in values.items() if value not in seen]
         seen += values.values()
         parts.append(f"## `{module.__name__}`\n\n" + "\n".join(entries) + "\n")

@@ -57,14 +57,14 @@ def _trace(
     lora_rank: int | None,
 ) -> Trace:
     # Meta tensors would not do: autocast skips them, and they choose other kernels.
-    fake, shared = torch_compat.FakeTensorMode(allow_non_fake_inputs=True), _Ledger()
+    fake, tracker = torch_compat.FakeTensorMode(allow_non_fake_inputs=True), _MemoryTracker()
     stand_in = _stand_in(model, fake, dtype).train(train)
     with _explained(model), fake, torch.inference_mode(False), torch.set_grad_enabled(train):
         trained = _trained(stand_in, lora_rank) if train else []
-        shared.ignore([*stand_in.parameters(), *stand_in.buffers(), *trained])
+        tracker.ignore([*stand_in.parameters(), *stand_in.buffers(), *trained])
         for parameter in trained:
-            parameter.register_post_accumulate_grad_hook(shared.count_gradient)
-        with shared:
+            parameter.register_post_accumulate_grad_hook(tracker.count_gradient)
+        with tracker:
             inputs = nested.apply(partial(_blank, dtype=dtype), batch)
             with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
                 output = _call(stand_in, inputs)
@@ -72,10 +72,10 @@ def _trace(
                 loss = _loss(output)
                 del output
                 loss.backward()
-    return Trace(tuple(shared.moments))
+    return Trace(tuple(tracker.moments))
 
 
-class _Ledger(torch_compat.TorchDispatchMode):  # type: ignore[misc]
+class _MemoryTracker(torch_compat.TorchDispatchMode):  # type: ignore[misc]
     """Counts each storage from the operation that makes it until it is freed."""
 
     def __init__(self) -> None:

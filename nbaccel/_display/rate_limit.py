@@ -3,7 +3,7 @@
 import time
 
 
-class Budget:
+class TokenBucket:
     def __init__(self, per_second: float, burst: float) -> None:
         self._per_second = per_second
         self._burst = self._left = burst
