@@ -6,10 +6,10 @@ from typing import Any
 import torch.distributed as dist
 
 from nbaccel._config.resolve import resolve
-from nbaccel._engine.options import DistributedType, InitProcessGroupKwargs
 from nbaccel._engine.process import Process
 from nbaccel._engine.strategy import Strategy
 from nbaccel._strategies import registry
+from nbaccel.utils import DistributedType, InitProcessGroupKwargs
 
 __all__ = ["AcceleratorState", "DistributedType", "PartialState"]
 
@@ -36,7 +36,7 @@ class PartialState(Process):
         return functools.partial(PartialState, **self._arguments), ()
 
     def destroy_process_group(self) -> None:
-        """Close the process groups, if any."""
+        """Close the process groups, if any. Every rank must call it."""
         if dist.is_initialized():
             dist.destroy_process_group()
 
@@ -54,7 +54,12 @@ class PartialState(Process):
 
 
 class AcceleratorState(PartialState):
-    """What `Accelerator.state` is: a `PartialState` that also knows how that accelerator trains."""
+    """What `Accelerator.state` is: a `PartialState` that also knows how that accelerator trains.
+
+    Args:
+        mixed_precision: By default from the launcher, the environment or the config file.
+        cpu: Use the CPU even where there are accelerators.
+    """
 
     mixed_precision: str
     fsdp_plugin: Any = None

@@ -10,18 +10,19 @@ from torch import Tensor, nn
 from nbaccel._checkpoint import fitting
 from nbaccel._checkpoint.encode import identity
 from nbaccel._checkpoint.foreign import AccelerateCheckpoint
-from nbaccel._checkpoint.reader import Saved
-from nbaccel._engine.run import Run
+from nbaccel._checkpoint.reader import NativeCheckpoint
+from nbaccel._engine.training_state import TrainingState
 from nbaccel._runtime import rng
 from nbaccel._strategies import state
 from nbaccel._strategies.shards import Stored, is_dtensor, is_sharded
 from nbaccel.errors import CheckpointError
 
 Step = Callable[[], Any]
+Saved = NativeCheckpoint | AccelerateCheckpoint
 
 
 class Restore:
-    def __init__(self, run: Run, saved: Saved, where: str) -> None:
+    def __init__(self, run: TrainingState, saved: Saved, where: str) -> None:
         self._run, self._saved, self._where = run, saved, where
         me = run.communicator.topology
         self._resized = saved.world_size != me.world_size

@@ -15,6 +15,7 @@ TESTS_SECONDS, TOTAL_SECONDS = 360, 450
 NEEDED = (
     *("torch", "pytest", "pytest_timeout", "xdist", "hypothesis", "ipykernel", "jupyter_client"),
     *("cloudpickle", "ipywidgets", "psutil", "safetensors", "tblib", "xxhash"),
+    "charset_normalizer",
 )
 
 
