@@ -1,12 +1,12 @@
 """Shows one launch or cell: takes the ranks' events, and draws them when they are due."""
 
 import time
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
 
 from nbaccel._display import surface
-from nbaccel._display.lines import LineBuffer, without_colour
+from nbaccel._display.lines import LineBuffer
 from nbaccel._display.live import Live
 from nbaccel._display.merge import Merger
 from nbaccel._display.rate_limit import TokenBucket
@@ -42,7 +42,6 @@ class View:
         self._transcript = Transcript(self._surface, self._labels, self._live.cleared)
         self._merger: Merger[Item] = Merger(self._shown, self._transcript.add)
         self._buffers: dict[tuple[int, str], LineBuffer] = defaultdict(LineBuffer)
-        self._recent: dict[int, deque[str]] = defaultdict(lambda: deque(maxlen=20))
         self._results: list[tuple[int, Display]] = []
         self._notes: set[str] = set()
         self._status: str | None = None
@@ -104,11 +103,6 @@ class View:
         """Say that the cell may have output that did not come through this view."""
         self._surface.appended += 1
 
-    def last_output(self, rank: int) -> str:
-        """The last lines that `rank` wrote, whether or not they were shown."""
-        unfinished = [b.peek(_WIDTH) for (r, _), b in self._buffers.items() if r == rank]
-        return without_colour("\n".join([*self._recent[rank], *filter(None, unfinished)]))
-
     def close(self, failed: bool = False) -> None:
         """Draw the final state. With `failed`, unfinished bars are marked so."""
         self._status = None
@@ -126,7 +120,6 @@ class View:
         self._live.draw(everything=True)
 
     def _add_lines(self, rank: int, stream: str, lines: list[str]) -> None:
-        self._recent[rank].extend(line[-_WIDTH:] for line in lines[-20:])
         for text in lines:
             line = Line(stream, text)
             self._add(rank, line, line)

@@ -56,6 +56,8 @@ def notebook_launcher(
         >>> model = notebook_launcher(train, (8,), num_processes=2)
 
     Args:
+        function: Any callable. It is pickled, with the notebook's variables that it uses.
+        args: Its positional arguments, of which each rank gets a copy.
         num_processes: Ranks on this machine. By default one for each device, and one on a CPU.
         mixed_precision: The default of each `Accelerator` in the ranks: "no", "fp16", "bf16" or
             "fp8".
@@ -70,8 +72,12 @@ def notebook_launcher(
         max_restarts: How many more times to call the function, on new ranks, after a failure.
         monitor_interval: Accepted for Accelerate's sake. A failure is noticed at once.
         log_line_prefix_template: The label of a rank's lines, such as `"[${rank}] "`.
+        kwargs: The function's keyword arguments.
         results: "all" returns a list with each rank's value.
         timeout: Seconds after which to give up, and show where each rank is.
+
+    Returns:
+        What the function returned, with its tensors on the CPU and its models unwrapped.
 
     Raises:
         RankError: A rank raised an exception, or died.
@@ -118,7 +124,16 @@ def notebook_launcher(
 def debug_launcher(
     function: Callable[..., Any], args: Sequence[Any] = (), num_processes: int = 2
 ) -> Any:
-    """`notebook_launcher` on the CPU, whatever devices there are."""
+    """`notebook_launcher` on the CPU, whatever devices there are.
+
+    Args:
+        function: What each rank calls.
+        args: Its positional arguments.
+        num_processes: How many ranks.
+
+    Returns:
+        Rank 0's value.
+    """
     arguments.check_call(function, args, {})
     settings = replace(arguments.settings(num_processes, num_machines=1), cpu=True, strategy=None)
     return Launch(plan.for_settings(settings)).run(function, args, {})

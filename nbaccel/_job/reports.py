@@ -128,7 +128,7 @@ def died(rank: int, death: Exited, last_output: str, others: Mapping[int, Place]
     if stack := format_stack(death.stack):
         lines += ["Its Python stack (most recent call last):", stack]
     if shown := without_colour(last_output).strip("\n").splitlines()[-10:]:
-        lines += ["Its last output:", *(f"  {line}" for line in shown)]
+        lines += ["Its last output:", *(f"  {line[-300:]}" for line in shown)]
     return RankDiedError("\n".join(lines + _meanwhile(others)), rank)
 
 

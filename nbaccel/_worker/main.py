@@ -17,7 +17,6 @@ from typing import Any, NoReturn
 
 import torch
 
-from nbaccel._display import rankside
 from nbaccel._ipc.channel import Channel
 from nbaccel._ipc.descriptors import Descriptor
 from nbaccel._ipc.wiring import DUMP_STACK, Wiring
@@ -26,7 +25,7 @@ from nbaccel._protocol.setup import Setup
 from nbaccel._runtime import events, logs, topology
 from nbaccel._runtime.topology import Topology
 from nbaccel._serialization import overrides, process_state
-from nbaccel._worker.patches import call_tracking, group_creation, hosting, prompts
+from nbaccel._worker.patches import call_tracking, group_creation, hosting, progress_bars, prompts
 from nbaccel._worker.rank import Rank, of_this_thread
 
 
@@ -93,7 +92,7 @@ class _Worker:
         events.install_sink(lambda event: self._rank().emit(event))
         os.register_at_fork(after_in_child=_leave_rank)
         prompts.install(lambda prompt, password: self._rank().ask(prompt, password))
-        rankside.install()
+        progress_bars.install()
         if len(self._lines) > 1:
             vars(sys).update(
                 stdout=hosting.StreamByThread(sys.stdout), stderr=hosting.StreamByThread(sys.stderr)

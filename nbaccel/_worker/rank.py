@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from nbaccel._display import rankside
+from nbaccel._display import outlet
 from nbaccel._ipc.channel import Channel
 from nbaccel._protocol.messages import (
     Ask,
@@ -88,7 +88,7 @@ class Rank:
             outcome, task = self._perform(task), None
             _log.debug("%s", outcome.headline if isinstance(outcome, Failed) else "done")
             with suppress(Exception):  # a bar's last state is not worth the result
-                rankside.flush()
+                outlet.end_call()
             self._report(outcome)
             del outcome
 
@@ -167,8 +167,9 @@ class Rank:
             case Stop():
                 self._tasks.put(None)
             case Probe(thorough):
+                # Bars' reports are rationed, so a stalled rank would seem to have stopped earlier.
                 with self._channel.sending, suppress(Exception):
-                    rankside.catch_up(self.topology.rank)
+                    outlet.send_overdue(self.topology.rank)
                 seen = self._prober.snapshot(
                     self.device, self.interrupted, self._draining, thorough
                 )
