@@ -140,7 +140,9 @@ class RankGroup:
             self.probe(probing, every=0.04)
             yield min(left, 0.02)
 
-    def locate(self, states: Collection[RankState]) -> Steps[dict[int, Place]]:
+    def locate(
+        self, states: Collection[RankState], seconds: float = 0.2
+    ) -> Steps[dict[int, Place]]:
         """Where each of `states` is now, even one whose C code lets no thread answer."""
         unasked = {state for state in states if state.busy and state.ready}
 
@@ -153,7 +155,7 @@ class RankGroup:
             self.probe(free, every=0, thorough=True)
             return not unheard()
 
-        yield from self.wait(0.2, ask)
+        yield from self.wait(seconds, ask)
         silent = unheard()
         for state in silent:
             state.dumped = ()

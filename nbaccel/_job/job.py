@@ -101,7 +101,7 @@ class Job:
             if not any(state.busy for state in self._states):
                 return None
             if elsewhere:
-                places = yield from self._locate()
+                places = yield from self._locate(is_cause_known=not elsewhere.deadlock)
                 error = blame.while_handling(group, places) if elsewhere.deadlock else None
                 return (yield from self._end(error or elsewhere, places))
             if group.clock() > deadline:
@@ -132,8 +132,13 @@ class Job:
         calls = {state.rank: state.device.calls for state in self._group.states}
         return next((counts for _, counts in pairing.uneven(calls)), {})
 
-    def _locate(self) -> Steps[dict[int, Place]]:
-        return self._group.locate(self._states)
+    def _locate(self, is_cause_known: bool = False) -> Steps[dict[int, Place]]:
+        if not self._are_programs:
+            return (yield from self._group.locate(self._states))
+        if is_cause_known:
+            return {state.rank: state.place for state in self._states}
+        # To give the stack of a device's call, torch first imports its compiler.
+        return (yield from self._group.locate(self._states, seconds=20))
 
     def _on_interrupt(self) -> Steps[BaseException | None]:
         since = self._group.clock()
@@ -162,7 +167,7 @@ class Job:
             yield from group.wait(since + _COMPANY - group.clock(), is_settled, states)
         if peers and not blame.causes(states):
             yield from group.wait(_CAUSE_ELSEWHERE, lambda: peers.failures() or peers.is_settled())
-        places = yield from self._locate()
+        places = yield from self._locate(bool(blame.causes(states) or self._failure_elsewhere()))
         elsewhere = None if blame.causes(states) else self._failure_elsewhere()
         return (yield from self._end(elsewhere or blame.verdict(group, places), places, since))
 

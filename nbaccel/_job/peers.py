@@ -62,7 +62,7 @@ class Peers:
         self._status, self._patience = status, patience
         self._reports: list[tuple[int, dict[str, Any]]] = []
         self._standstill: tuple[Standstill | None, str | None] = (None, None)
-        self._looks = 0
+        self._looks, self.all_stand_still = 0, False
         self._unchanged: tuple[object, list[int]] = (None, [])
 
     @property
@@ -132,9 +132,10 @@ class Peers:
         if (state := (self.round, self._standstill[1], texts)) != self._unchanged[0]:
             self._unchanged = (state, looks)
         since = zip(looks, self._unchanged[1], strict=True)
-        if here is None or any(now - first < _CONFIRMATIONS for now, first in since):
+        self.all_stand_still = here is not None and all(texts)
+        if not self.all_stand_still or any(now - first < _CONFIRMATIONS for now, first in since):
             return None
-        return [_decode(text) for text in texts if text] if all(texts) else None
+        return [_decode(text) for text in texts if text]
 
 
 def _encode(standstill: Standstill) -> str:

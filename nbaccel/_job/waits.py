@@ -25,8 +25,9 @@ class WaitWatcher:
 
     def look(self) -> None:
         """Probe the ranks if it is time to, and tell the other machines and the user."""
-        # What other machines are told includes where each device's calls were made.
-        if self._group.probe(self._states, PROBE_EVERY, thorough=self._posted is not None):
+        # Near a deadlock, other machines are also told where each device's calls were made.
+        thorough = self._peers is not None and self._peers.all_stand_still
+        if self._group.probe(self._states, PROBE_EVERY, thorough):
             self._mention_slow_ranks()
             if self._peers:
                 self._posted = self._standstill()
