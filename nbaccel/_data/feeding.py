@@ -1,6 +1,7 @@
 """Moves batches to the device; on CUDA, from pinned memory and one step ahead."""
 
 from collections.abc import Iterator
+from itertools import chain, pairwise
 from typing import Any
 
 import torch
@@ -17,14 +18,15 @@ def to_device(batches: Iterator[Any], device: torch.device, non_blocking: bool) 
     return (nested.send_to_device(batch, device, non_blocking) for batch in batches)
 
 
+def one_ahead(items: Iterator[Any]) -> Iterator[Any]:
+    """`items`, each given only once the one after it has been made."""
+    return (present for present, _ in pairwise(chain(items, [None])))
+
+
 def _copied_ahead(batches: Iterator[Any], device: torch.device) -> Iterator[Any]:
     stream = torch.cuda.Stream(device)
-    copies = (_Copy(batch, device, stream) for batch in batches)
-    ready = next(copies, None)
-    while ready is not None:
-        following = next(copies, None)
-        yield ready.claim()
-        ready = following
+    for copy in one_ahead(_Copy(batch, device, stream) for batch in batches):
+        yield copy.claim()
 
 
 class _Copy:

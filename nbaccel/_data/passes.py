@@ -10,9 +10,9 @@ from nbaccel._data import loops, order, randomness, replay
 from nbaccel._data.epochs import Epochs
 from nbaccel._data.loops import Loop
 from nbaccel._data.position import Position
-from nbaccel._data.randomness import GlobalStates
 from nbaccel._data.reading import Reader, length_of
 from nbaccel._runtime import recovery
+from nbaccel._runtime.rng import GlobalStates
 
 
 class _Phase(enum.Enum):

@@ -4,8 +4,8 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbaccel._data.randomness import GlobalStates
 from nbaccel._data.reading import Reader, Start
+from nbaccel._runtime.rng import GlobalStates
 
 
 @dataclass
@@ -55,13 +55,12 @@ class Position:
     @classmethod
     def from_state_dict(cls, saved: dict[str, Any], reader: Reader) -> "Position":
         """With another batch size or number of ranks, it is the same number of samples in."""
-        host, layout = GlobalStates.from_stored(saved["random"]), _layout(reader)
+        load = GlobalStates.from_stored
+        host, layout = load(saved["random"]), _layout(reader)
         position = cls(saved["epoch"], host, saved["generators"], at_end=saved["at_end"])
         if layout.items() <= saved.items():
             position.skip, position.steps = saved["skip"], saved["steps"]
-            position.ahead.extend(
-                (GlobalStates.from_stored(h), states) for h, states in saved["ahead"]
-            )
+            position.ahead.extend((load(h), states) for h, states in saved["ahead"])
             return position
         samples = (saved["skip"] + saved["steps"] * saved["per_round"]) * (saved["batch_size"] or 1)
         samples *= saved["ranks"] if saved["interleaved"] else 1

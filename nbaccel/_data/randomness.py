@@ -1,68 +1,15 @@
 """The random generators that decide a loader's batches, so that a pass can be replayed."""
 
-import pickle
 import random
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
-
-import numpy as np
-import torch
-import xxhash
+from typing import Any, TypeVar
 
 from nbaccel._runtime import rng
+from nbaccel._runtime.rng import GlobalStates
 
 T = TypeVar("T")
 
 _LINKS = ("batch_sampler", "sampler", "dataset", "datasets", "transform", "transforms")
-
-
-class GlobalStates(NamedTuple):
-    """The global generators' states. Quick enough to take at every batch."""
-
-    python: Any
-    numpy: Any
-    torch: Any
-
-    @classmethod
-    def now(cls) -> "GlobalStates":
-        return cls(random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state())
-
-    def restore(self) -> None:
-        random.setstate(self.python)
-        np.random.set_state(self.numpy)
-        torch.set_rng_state(self.torch)
-
-    def stored(self) -> rng.State:
-        with self.in_force():
-            return rng.capture()
-
-    @classmethod
-    def from_stored(cls, state: rng.State) -> "GlobalStates":
-        with cls.now().in_force():
-            rng.restore(state)
-            return cls.now()
-
-    def seed(self, *salt: int) -> int:
-        """A seed that follows from these states, and takes no draw from them."""
-        data = pickle.dumps(salt, 4) + self.torch.numpy().tobytes()
-        return xxhash.xxh3_64_intdigest(data) >> 1
-
-    @contextmanager
-    def in_force(self) -> Iterator[None]:
-        """Draw from these states inside it, and leave no trace outside."""
-        outside = GlobalStates.now()
-        self.restore()
-        try:
-            yield
-        finally:
-            outside.restore()
-
-
-def seed_host(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
 
 
 def isolated(items: Iterable[T], seed: int) -> Iterator[T]:
@@ -76,7 +23,7 @@ def isolated(items: Iterable[T], seed: int) -> Iterator[T]:
     except StopIteration:
         return
     with GlobalStates.now().in_force():
-        seed_host(seed)
+        rng.seed_host(seed)
         own = GlobalStates.now()
     yield first
     while True:
@@ -136,5 +83,5 @@ class Reseeding:
 
 
 def _arrive(indices: Any, seed: int) -> Any:
-    seed_host(seed)
+    rng.seed_host(seed)
     return indices

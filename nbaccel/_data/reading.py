@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from typing import Any
 
 import torch
@@ -13,10 +13,10 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from nbaccel._data import order, randomness, rows, sharding, tensors
 from nbaccel._data.loops import Step
 from nbaccel._data.options import DataLoaderConfiguration
-from nbaccel._data.randomness import GlobalStates
 from nbaccel._data.sharding import Batch, IndivisibleError, Round, Rules
 from nbaccel._runtime import nested, rng, torch_compat
 from nbaccel._runtime.communicator import Communicator
+from nbaccel._runtime.rng import GlobalStates
 from nbaccel.errors import ConfigError
 
 
@@ -295,9 +295,7 @@ def _reseeding(indices: Iterable[Any], seed: int, workers: int) -> Iterator[Any]
 
 def _ending_together(rounds: Iterator[Round], ranks: int) -> Iterator[Round]:
     """`rounds`, where the last one that every rank has also counts as an end."""
-    present = next(rounds, None)
-    while present is not None:
-        following = next(rounds, None)
+    ended: Iterator[Any] = chain(rounds, [None])
+    for present, following in pairwise(ended):
         is_ragged = following is not None and len(following.shares) < ranks
         yield Round(present.shares, present.last or is_ragged)
-        present = following

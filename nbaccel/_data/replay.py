@@ -8,8 +8,8 @@ from typing import Any
 from nbaccel._data import randomness
 from nbaccel._data.loops import Step
 from nbaccel._data.position import Position
-from nbaccel._data.randomness import GlobalStates
 from nbaccel._data.reading import Reader
+from nbaccel._runtime.rng import GlobalStates
 
 Loaded = Iterator[tuple[Any, Step]]
 Feed = Callable[[Iterator[Any]], Iterator[Any]]

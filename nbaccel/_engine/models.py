@@ -3,7 +3,6 @@
 import copy
 import functools
 import inspect
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from nbaccel._engine.precision import Precision
-from nbaccel._runtime import nested
+from nbaccel._runtime import nested, wrappers
 
 _OF_EVERY_MODULE = frozenset(dir(nn.Module))
 
@@ -81,7 +80,7 @@ class _Prepared:
         return value
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return operator.getitem, ([self._nbaccel_plain()], 0)
+        return wrappers.reduce_to(self._nbaccel_plain())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
         return copy.deepcopy(self._nbaccel_plain(), memo)

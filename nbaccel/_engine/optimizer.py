@@ -1,6 +1,5 @@
 """The optimizer that `prepare` returns: it steps and clears only at the end of a window."""
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +9,7 @@ from nbaccel._data import loops
 from nbaccel._engine.accumulation import Accumulation
 from nbaccel._engine.precision import Precision
 from nbaccel._engine.updates import Slot
+from nbaccel._runtime.wrappers import Proxy
 
 
 def _forwarded(name: str) -> Any:
@@ -19,7 +19,7 @@ def _forwarded(name: str) -> Any:
     )
 
 
-class PreparedOptimizer(Optimizer):
+class PreparedOptimizer(Proxy, Optimizer):
     """Other attributes are those of the user's `optimizer`."""
 
     state = _forwarded("state")
@@ -29,7 +29,7 @@ class PreparedOptimizer(Optimizer):
     def __init__(
         self, optimizer: Optimizer, accumulation: Accumulation, precision: Precision
     ) -> None:
-        self.optimizer = optimizer
+        self.optimizer = self._nbaccel_wrapped = optimizer
         self._slot, self._updates = Slot(optimizer), accumulation.updates
         self._accumulation, self._precision = accumulation, precision
         self.calls = 0
@@ -37,17 +37,6 @@ class PreparedOptimizer(Optimizer):
         self.updates_made = 0
         self.last_loop: loops.Loop | None = None
         """The loader's loop in which `step` was last called."""
-
-    def _nbaccel_plain(self) -> Optimizer:
-        return self.optimizer
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return operator.getitem, ([self.optimizer], 0)
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "optimizer":
-            raise AttributeError(name)
-        return getattr(self.optimizer, name)
 
     def __repr__(self) -> str:
         return repr(self.optimizer)

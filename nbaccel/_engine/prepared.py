@@ -60,7 +60,7 @@ class PreparedRegistry:
 
     def expect(self, kinds: Iterable[str]) -> None:
         """Make room for new entries of these `kinds`."""
-        self._cell, accumulation = _running_cell(), self._training.accumulation
+        self._cell, accumulation = sources.running_cell(), self._training.accumulation
         for kind in kinds:
             if self._latest.setdefault(kind, self._cell) != self._cell:
                 self._latest[kind], self._vacant[kind] = self._cell, []
@@ -142,9 +142,3 @@ def _weakly(value: Any) -> Callable[[], Any]:
         return weakref.ref(value)
     except TypeError:
         return lambda: value
-
-
-def _running_cell() -> str:
-    """The cell that the user ran, whichever cells define the functions that it has called."""
-    labels = (sources.label(frame.filename) for frame in sources.stack(sys._getframe()))
-    return next((label for label in labels if label.startswith("Cell In[")), "")

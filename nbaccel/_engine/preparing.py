@@ -17,7 +17,7 @@ from nbaccel._data.options import DataLoaderConfiguration
 from nbaccel._engine import models
 from nbaccel._engine.optimizer import PreparedOptimizer
 from nbaccel._engine.prepared import PreparedRegistry
-from nbaccel._engine.scheduler import PreparedScheduler
+from nbaccel._engine.scheduler import Pace, PreparedScheduler
 from nbaccel._engine.strategy import Parts
 from nbaccel._engine.training_state import TrainingState
 from nbaccel._runtime import recovery, wrappers
@@ -124,9 +124,8 @@ class Preparer:
             _follow_parameters(each.optimizer, self._successors)
         for scheduler, inner in zip(schedulers, parts.schedulers, strict=True):
             find = partial(self._optimizer_of, inner)
-            paced = PreparedScheduler(
-                inner, find, training.accumulation, training.communicator, self.scheduler_steps
-            )
+            pace = Pace(find, training.accumulation, self.scheduler_steps)
+            paced = PreparedScheduler(inner, pace, training.communicator)
             self.registry.add("schedulers", scheduler, paced)
 
     def _optimizer_of(self, scheduler: Any) -> PreparedOptimizer | None:

@@ -52,9 +52,11 @@ class Parts:
 class Strategy:
     """The methods' defaults are those of one process; a strategy overrides what differs."""
 
+    kind = DistributedType.NO
+
     @classmethod
     def distributed_type(cls, communicator: Communicator) -> DistributedType:
-        return DistributedType.NO
+        return cls.kind
 
     @classmethod
     def connect(cls, settings: Settings, group: InitProcessGroupKwargs) -> Communicator:
@@ -93,7 +95,7 @@ class Strategy:
     def transform(self, model: nn.Module) -> nn.Module:
         """`model` converted to fp8 and compiled, where the settings ask for that."""
         if self.settings.mixed_precision == "fp8":
-            model = fp8.convert(model, self.device, self.context.handlers) or model
+            model = fp8.convert(model, self.device, self.context.handlers)
         if self.settings.dynamo_config or self.context.dynamo_plugin is not None:
             from nbaccel._engine import compile
 

@@ -1,5 +1,6 @@
 """Gathers, reduces, pads and broadcasts nested values, once the ranks agree that they can."""
 
+import functools
 import numbers
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -86,10 +87,7 @@ def _agreed(
     if len(shapes) > 1 or len(dtypes) > 1:
         problem = rule if len(shapes) > 1 else "their dtypes differ."
         raise refuse(call, path, problem, (f"shape {s.shape}, {s.dtype}" for s in specs))
-    dtype = specs[0].dtype
-    for spec in specs:
-        dtype = torch.promote_types(dtype, spec.dtype) if spec.dtype != dtype else dtype
-    return dtype
+    return functools.reduce(torch.promote_types, dict.fromkeys(spec.dtype for spec in specs))
 
 
 def _placed(communicator: Communicator, leaf: Any, specs: Sequence[TensorSpec]) -> Tensor:

@@ -17,9 +17,13 @@ from nbaccel.errors import ConfigError, DeadlockError
 
 T = TypeVar("T")
 ReduceOp = Literal["sum", "max", "min"]
+REDUCE_OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 
 # A shared value up to this size is sent with the name of its call, and takes no round of its own.
 _INLINE = 4096
+# Most messages fit in this many bytes with their length, and so take one round.
+_FIRST_ROUND = 512
+_LENGTH = 8
 
 
 class Communicator(ABC):
@@ -34,10 +38,6 @@ class Communicator(ABC):
         self.device = device
 
     @abstractmethod
-    def all_gather_bytes(self, data: bytes) -> list[bytes]:
-        """Every rank's `data`, of any length, without waiting for the device."""
-
-    @abstractmethod
     def all_gather(self, tensor: Tensor) -> Tensor:
         """Every rank's `tensor`, stacked along a new first dimension."""
 
@@ -48,6 +48,20 @@ class Communicator(ABC):
     @abstractmethod
     def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
         """The `tensor` of rank `source`."""
+
+    def all_gather_bytes(self, data: bytes) -> list[bytes]:
+        """Every rank's `data`, of any length, without waiting for the device."""
+        framed = len(data).to_bytes(_LENGTH, "little") + data
+        parts = self._round(framed[:_FIRST_ROUND], _FIRST_ROUND)
+        ends = [_LENGTH + int.from_bytes(part[:_LENGTH], "little") for part in parts]
+        if max(ends) > _FIRST_ROUND:
+            rest = self._round(framed[_FIRST_ROUND:], max(ends) - _FIRST_ROUND)
+            parts = [head + tail for head, tail in zip(parts, rest, strict=True)]
+        return [part[_LENGTH:end] for part, end in zip(parts, ends, strict=True)]
+
+    def _round(self, data: bytes, size: int) -> list[bytes]:
+        mine = _tensor_of(data.ljust(size, b"\0"))
+        return [row.tobytes() for row in self.all_gather(mine).numpy()]
 
     def exchange(self, call: str, value: T) -> list[T]:
         """Every rank's `value`, by rank. `call` says what for, in the user's terms: `gather()`."""
@@ -112,9 +126,6 @@ def _mismatch(calls: Sequence[str], places: Sequence[str]) -> str:
 class LocalCommunicator(Communicator):
     """A job of one rank, which needs no process group."""
 
-    def all_gather_bytes(self, data: bytes) -> list[bytes]:
-        return [data]
-
     def all_gather(self, tensor: Tensor) -> Tensor:
         return tensor.detach().clone().unsqueeze(0)
 
@@ -123,12 +134,6 @@ class LocalCommunicator(Communicator):
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
         return tensor.detach().clone()
-
-
-_OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
-# Most messages fit in this many bytes with their length, and so take one round.
-_FIRST_ROUND = 512
-_LENGTH = 8
 
 
 class TorchCommunicator(Communicator):
@@ -156,19 +161,6 @@ class TorchCommunicator(Communicator):
     def _group_for(self, tensor: Tensor) -> dist.ProcessGroup:
         return self._control() if tensor.device.type == "cpu" else self.world()
 
-    def all_gather_bytes(self, data: bytes) -> list[bytes]:
-        framed = len(data).to_bytes(_LENGTH, "little") + data
-        parts = self._round(framed[:_FIRST_ROUND], _FIRST_ROUND)
-        ends = [_LENGTH + int.from_bytes(part[:_LENGTH], "little") for part in parts]
-        if max(ends) > _FIRST_ROUND:
-            rest = self._round(framed[_FIRST_ROUND:], max(ends) - _FIRST_ROUND)
-            parts = [head + tail for head, tail in zip(parts, rest, strict=True)]
-        return [part[_LENGTH:end] for part, end in zip(parts, ends, strict=True)]
-
-    def _round(self, data: bytes, size: int) -> list[bytes]:
-        mine = _tensor_of(data.ljust(size, b"\0"))
-        return [row.tobytes() for row in self.all_gather(mine).numpy()]
-
     def exchange_among(self, ranks: int, value: T) -> list[T]:
         group, me = self._control(), self.topology.rank
         data = _tensor_of(pickle.dumps(value))
@@ -194,7 +186,7 @@ class TorchCommunicator(Communicator):
 
     def all_reduce(self, tensor: Tensor, op: ReduceOp = "sum") -> Tensor:
         result = tensor.detach().clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(result, _OPS[op], group=self._group_for(tensor))
+        dist.all_reduce(result, REDUCE_OPS[op], group=self._group_for(tensor))
         return result
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:

@@ -1,12 +1,15 @@
 """Seeds, captures and restores the random generators of Python, NumPy, torch and the device."""
 
+import pickle
 import random
 import sys
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import xxhash
 
 from nbaccel._runtime import topology, torch_compat
 
@@ -26,12 +29,61 @@ def set_seed(seed: int, device_specific: bool = False, deterministic: bool = Fal
     """
     if device_specific:
         seed += topology.current().rank
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
+    seed_host(seed)
     torch.manual_seed(seed)
     seed_xla(seed)
     if deterministic:
         torch.use_deterministic_algorithms(True)
+
+
+class GlobalStates(NamedTuple):
+    """The global generators' states. Quick enough to take at every batch."""
+
+    python: Any
+    numpy: Any
+    torch: Any
+    """An array, which pickles faster than a tensor."""
+
+    @classmethod
+    def now(cls) -> "GlobalStates":
+        of_torch = torch.get_rng_state().numpy()
+        return cls(random.getstate(), np.random.get_state(legacy=False), of_torch)
+
+    def restore(self) -> None:
+        random.setstate(self.python)
+        np.random.set_state(self.numpy)
+        torch.set_rng_state(torch.from_numpy(self.torch))
+
+    def stored(self) -> State:
+        with self.in_force():
+            return capture()
+
+    @classmethod
+    def from_stored(cls, state: State) -> "GlobalStates":
+        with cls.now().in_force():
+            restore(state)
+            return cls.now()
+
+    def seed(self, *salt: int) -> int:
+        """A seed that follows from these states, and takes no draw from them."""
+        data = pickle.dumps(salt, 4) + self.torch.tobytes()
+        return xxhash.xxh3_64_intdigest(data) >> 1
+
+    @contextmanager
+    def in_force(self) -> Iterator[None]:
+        """Draw from these states inside it, and leave no trace outside."""
+        outside = GlobalStates.now()
+        self.restore()
+        try:
+            yield
+        finally:
+            outside.restore()
+
+
+def seed_host(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
 
 
 def seed_xla(seed: int) -> None:

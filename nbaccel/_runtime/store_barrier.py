@@ -1,5 +1,6 @@
 """Has ranks meet in Python before a call that could be neither interrupted nor aborted."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -20,7 +21,7 @@ given_up = threading.Event()
 def together(store: dist.Store, members: int, call: Callable[[], T]) -> T:
     """Wait until `members` ranks are here, and `call`. Either all of them call it, or none."""
     try:
-        decision = await_everyone(store, members)
+        decision = _decide(store, members)
     except KeyboardInterrupt:
         given_up.set()
         if store.compare_set("decision", "", "given up") == b"go":
@@ -33,13 +34,21 @@ def together(store: dist.Store, members: int, call: Callable[[], T]) -> T:
         return call()
 
 
-def await_everyone(store: dist.Store, members: int) -> bytes:
+def _decide(store: dist.Store, members: int) -> bytes:
     if store.add("here", 1) >= members:
         return store.compare_set("decision", "", "go")
-    start = time.monotonic()
-    while not store.check(["decision"]):
-        time.sleep(min(0.0002 + (time.monotonic() - start) / 20, 0.05))
+    wait_for_keys(store, ["decision"])
     return store.get("decision")
+
+
+def wait_for_keys(store: dist.Store, keys: list[str], seconds: float = math.inf) -> bool:
+    """Whether all were set in time. A rank whose stack ends here is known to be waiting."""
+    start = time.monotonic()
+    while not store.check(keys):
+        if (waited := time.monotonic() - start) > seconds:
+            return False
+        time.sleep(min(0.0002 + waited / 20, 0.05))
+    return True
 
 
 @contextmanager

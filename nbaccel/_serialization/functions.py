@@ -6,6 +6,11 @@ from collections.abc import Collection, Iterable
 from types import CodeType, FunctionType, ModuleType
 
 
+def is_local(definition: type | FunctionType) -> bool:
+    """Whether it was defined in a cell or inside a function, so that nothing can import it."""
+    return definition.__module__ == "__main__" or "<" in definition.__qualname__
+
+
 def names_in(code: CodeType) -> set[str]:
     """The globals and attributes that `code`, or code inside it, mentions."""
     inner = (names_in(each) for each in code.co_consts if isinstance(each, CodeType))

@@ -131,7 +131,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if kind in (np.ndarray, np.memmap) and value.nbytes and not value.dtype.hasobject:
             return unpacking.window, (self._view(value),)
         if (inner := self.unwrapped(value)) is not value:
-            return unpacking.same, (inner,)
+            return wrappers.reduce_to(inner)
         if reduced := reducers.reduce_instance(value):
             return reduced
         reducer = self.dispatch_table.get(kind) or copyreg.dispatch_table.get(kind)

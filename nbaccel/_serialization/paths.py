@@ -5,10 +5,12 @@ import inspect
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
+
+from nbaccel._serialization.functions import is_local, names_in
 
 _SEARCH_LIMIT = 200_000
 
@@ -37,13 +39,13 @@ def path_to(target: Any, roots: Mapping[str, Any]) -> str:
 
 
 def _parts(path: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, ModuleType) or (isinstance(value, type) and not _is_local(value)):
+    if isinstance(value, ModuleType) or (isinstance(value, type) and not is_local(value)):
         return
     if isinstance(value, dict):
         yield from ((f"{path}[{key!r}]", item) for key, item in value.items())
     elif isinstance(value, list | tuple | deque | set | frozenset):
         yield from ((f"{path}[{index}]", item) for index, item in enumerate(value))
-    elif isinstance(value, FunctionType) and _is_local(value):
+    elif isinstance(value, FunctionType) and is_local(value):
         yield from _variables(value)
     elif isinstance(value, MethodType):
         yield from ((f"{path}.__self__", value.__self__), (path, value.__func__))
@@ -57,22 +59,11 @@ def _parts(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     yield type(value).__name__, type(value)
 
 
-def _is_local(definition: Any) -> bool:
-    return bool(definition.__module__ == "__main__" or "<" in definition.__qualname__)
-
-
 def _variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
     code, known = function.__code__, function.__globals__
-    yield from ((name, known[name]) for name in _names(code) if name in known)
+    yield from ((name, known[name]) for name in sorted(names_in(code)) if name in known)
     for name, parameter in inspect.signature(function, follow_wrapped=False).parameters.items():
         yield name, parameter.default
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):
             yield name, cell.cell_contents
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)

@@ -3,7 +3,6 @@
 import functools
 import importlib
 import os
-import random
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -29,9 +28,7 @@ class ProcessState:
 
 @dataclass(frozen=True, repr=False)
 class Randomness:
-    python: Any
-    numpy: Any
-    torch: bytes
+    host: rng.GlobalStates
     seed: int
 
 
@@ -77,19 +74,14 @@ def become_environment(now: Mapping[str, str], before: Mapping[str, str]) -> Non
 
 def capture_randomness() -> Randomness:
     # Reading a device's generator would initialise the device, so those get the seed instead.
-    state = torch.get_rng_state().numpy().tobytes()
-    return Randomness(
-        random.getstate(), np.random.get_state(legacy=False), state, torch.initial_seed()
-    )
+    return Randomness(rng.GlobalStates.now(), torch.initial_seed())
 
 
 def apply_randomness(randomness: Randomness, device: torch.device) -> None:
-    random.setstate(randomness.python)
-    np.random.set_state(randomness.numpy)
     if device.type != "cpu":
         torch.manual_seed(randomness.seed)
         rng.seed_xla(randomness.seed)
-    torch.set_rng_state(torch.frombuffer(bytearray(randomness.torch), dtype=torch.uint8))
+    randomness.host.restore()
 
 
 @functools.cache

@@ -194,10 +194,6 @@ def namespace() -> dict[str, Any] | None:
     return _opening.get().namespace
 
 
-def same(value: Any) -> Any:
-    return value
-
-
 def left_behind(path: str, kind: str, reason: str) -> LeftBehind:
     part = LeftBehind(path, kind, reason)
     if (opening := _opening.get(None)) is not None:

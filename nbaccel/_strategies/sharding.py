@@ -17,7 +17,7 @@ from nbaccel._engine.strategy import Context, Strategy
 from nbaccel._runtime import groups
 from nbaccel._runtime.communicator import TorchCommunicator
 from nbaccel._runtime.torch_compat import own_buffers
-from nbaccel._strategies import state, unsharding
+from nbaccel._strategies import shards, state, unsharding
 from nbaccel._strategies.shards import Stored
 from nbaccel.errors import ConfigError
 
@@ -56,6 +56,18 @@ class Sharding(Strategy):
         for module in model.modules():
             if isinstance(module, kinds) or "running_mean" in own_buffers(module):
                 module.register_forward_pre_hook(_like_weight)
+
+    def unshard(self, value: Any) -> Any:
+        """A sharded `value` whole and in host memory. Every rank calls this."""
+        # Not through a DTensor's mesh, whose groups `end_training` may have closed.
+        mine = shards.of_dtensor(value) if shards.is_dtensor(value) else value
+        return shards.whole(mine, self.communicator)
+
+    def full_state_dict(self, model: nn.Module) -> dict[str, Any]:
+        parts = state.of_model(model).get()
+        if any(map(shards.is_sharded, parts.values())):
+            self.communicator.barrier("get_state_dict()")
+        return shards.all_whole(parts, self.unshard)
 
     def clear(self) -> None:
         self.gatherer.clear()

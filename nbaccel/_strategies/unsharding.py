@@ -92,22 +92,15 @@ def reverted_on_return(
 
     `tidy(module, copy)` can put right what a library changes later.
     """
-    before = {module: _Snapshot.of(module) for module in model.modules()}
+    before = {module: (type(module), _members(module)) for module in model.modules()}
     yield
-    for module, marks in before.items():
-        _pickle_without(module, marks.kind, _Snapshot.of(module).names - marks.names, tidy)
+    for module, (kind, members) in before.items():
+        _pickle_without(module, kind, _members(module) - members, tidy)
 
 
-@dataclass(frozen=True)
-class _Snapshot:
-    kind: type[nn.Module]
-    names: set[Any]
-    """Those of its attributes, and the numbers of its hooks."""
-
-    @classmethod
-    def of(cls, module: nn.Module) -> "_Snapshot":
-        hooks = (number for name in _HOOKS for number in getattr(module, name))
-        return cls(type(module), {*vars(module), *hooks})
+def _members(module: nn.Module) -> set[Any]:
+    """The names of its attributes, and the numbers of its hooks."""
+    return {*vars(module), *(number for name in _HOOKS for number in getattr(module, name))}
 
 
 def _pickle_without(

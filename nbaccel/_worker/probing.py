@@ -24,13 +24,13 @@ from nbaccel._runtime import (
 from nbaccel._runtime.flight_recorder import Calls, Operation
 from nbaccel._runtime.sources import Frame
 from nbaccel._worker import regrouping
-from nbaccel._worker.patches import call_tracking, group_creation
+from nbaccel._worker.patches import call_tracking
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _C10D = dist.distributed_c10d.__file__
 _WAITS = {
     (each.__code__.co_filename, each.__name__)
-    for each in (groups.wait, store_barrier.await_everyone, group_creation.await_everyone)
+    for each in (groups.wait, store_barrier.wait_for_keys)
 }
 _MAY_WAIT = tuple(
     os.path.join(_TORCH, name) for name in ("distributed", "nn/parallel", "autograd", "_ops.py")

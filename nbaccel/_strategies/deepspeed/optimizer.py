@@ -61,7 +61,7 @@ class ZeroOptimizer(Optimizer):
         self._bound: float | None = None
         self.inner.register_step_pre_hook(self._adjust_gradients)
         wrappers.set_reducer(self.inner, self._reduce)
-        wrappers.set_reducer(self, lambda: (next, (iter([self.inner]),)))
+        wrappers.set_reducer(self, partial(wrappers.reduce_to, self.inner))
 
     def __repr__(self) -> str:
         return repr(self.inner)

@@ -19,8 +19,7 @@ from nbaccel._engine.options import DistributedType
 from nbaccel._engine.precision import Precision
 from nbaccel._engine.strategy import Context, Parts
 from nbaccel._runtime import torch_compat, wrappers
-from nbaccel._runtime.communicator import Communicator
-from nbaccel._strategies import shards, state, unsharding
+from nbaccel._strategies import unsharding
 from nbaccel._strategies.deepspeed import config, partitions
 from nbaccel._strategies.deepspeed.optimizer import (
     ONE_OPTIMIZER,
@@ -60,10 +59,7 @@ class _ThroughEngine(models.Route):
 
 class DeepSpeed(Sharding):
     name = "DeepSpeed"
-
-    @classmethod
-    def distributed_type(cls, communicator: Communicator) -> DistributedType:
-        return DistributedType.DEEPSPEED
+    kind = DistributedType.DEEPSPEED
 
     def __init__(self, context: Context) -> None:
         if not isinstance(context.plugin, DeepSpeedPlugin | None):
@@ -240,9 +236,8 @@ class DeepSpeed(Sharding):
                 wrappers.set_reducer(buffer, partial(_converted, buffer, dtypes[name]))
         return route, layout
 
-    def _join(self, view: partitions.ZeroModelState, name: str, parameter: Tensor) -> Tensor:
-        whole: Tensor = shards.whole(view.value(name, parameter), self.communicator)
-        return whole
+    def _join(self, view: partitions.ZeroModelState, name: str, parameter: Tensor) -> Any:
+        return self.unshard(view.value(name, parameter))
 
     def _training(self) -> ZeroOptimizer:
         if self._optimizer is None:
@@ -302,12 +297,6 @@ class DeepSpeed(Sharding):
         super().clear()
         self._optimizer = None
 
-    def full_state_dict(self, model: nn.Module) -> dict[str, Any]:
-        parts = state.of_model(model).get()
-        if any(map(shards.is_sharded, parts.values())):
-            self.communicator.barrier("get_state_dict()")
-        return shards.all_whole(parts, partial(shards.whole, communicator=self.communicator))
-
 
 def _groups(optimizer: Any) -> list[partitions.Group]:
     if not isinstance(optimizer, DummyOptim):
@@ -326,4 +315,4 @@ def _tidy(_module: nn.Module, copy: nn.Module) -> None:
 
 
 def _converted(buffer: Tensor, dtype: torch.dtype) -> tuple[Any, ...]:
-    return next, (iter([buffer.to(dtype)]),)
+    return wrappers.reduce_to(buffer.to(dtype))

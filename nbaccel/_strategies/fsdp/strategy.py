@@ -7,7 +7,6 @@ would give each rank a whole copy.
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from functools import cached_property, partial
 from typing import Any, cast
 
@@ -30,8 +29,7 @@ from nbaccel._engine.options import DistributedType
 from nbaccel._engine.precision import Precision
 from nbaccel._engine.strategy import Context
 from nbaccel._runtime import nested, recovery, torch_compat, wrappers
-from nbaccel._runtime.communicator import Communicator
-from nbaccel._strategies import shards, state, unsharding
+from nbaccel._strategies import shards, unsharding
 from nbaccel._strategies.fsdp import activations, blocks, filling, plugin
 from nbaccel._strategies.sharding import Sharding, around_forward, has_statistics, load_in_place
 from nbaccel._strategies.shards import Stored, is_dtensor, local
@@ -40,21 +38,13 @@ from nbaccel.errors import ConfigError
 
 class _Precision(Precision):
     def unscale(self, optimizer: Optimizer) -> None:
-        with _mixing():
+        with implicit_replication():  # so that a fused operation takes sharded and whole alike
             super().unscale(optimizer)
-
-
-def _mixing() -> AbstractContextManager[object]:
-    """Lets one fused operation take both sharded and whole parameters."""
-    return implicit_replication()
 
 
 class FullySharded(Sharding):
     name = "FSDP"
-
-    @classmethod
-    def distributed_type(cls, communicator: Communicator) -> DistributedType:
-        return DistributedType.FSDP
+    kind = DistributedType.FSDP
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -88,7 +78,7 @@ class FullySharded(Sharding):
                 "model once, after wrapping it (with peft, say) and tying its weights."
             )
         for parameter in filter(is_dtensor, model.parameters()):
-            self.gatherer.register(parameter, self._join)
+            self.gatherer.register(parameter, self.unshard)
         self._watch(model)
         return models.with_precision(model, self.precision)
 
@@ -172,11 +162,6 @@ class FullySharded(Sharding):
             return given
         return CPUOffloadPolicy(pin_memory=self.device.type != "cpu") if given else OffloadPolicy()
 
-    def _join(self, value: Any) -> Any:
-        # Not through the mesh, whose groups `end_training` may have closed.
-        mine = shards.of_dtensor(value) if is_dtensor(value) else value
-        return shards.whole(mine, self.communicator)
-
     def scale_gradients(self, parameters: Sequence[Tensor], factor: float | Tensor) -> None:
         for gradient in _gradients(parameters):
             gradient.mul_(factor.to(gradient.device) if isinstance(factor, Tensor) else factor)
@@ -213,7 +198,7 @@ class FullySharded(Sharding):
             gradient.clamp_(-clip_value, clip_value)
 
     def step(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> Any:
-        with _mixing():
+        with implicit_replication():  # as in `unscale`
             return super().step(optimizer, closure)
 
     def state_dict(self, parameters: Sequence[Tensor]) -> dict[str, Any]:
@@ -224,10 +209,6 @@ class FullySharded(Sharding):
             parameter.grad = None if gradient is None else torch.zeros_like(parameter)
             if parameter.grad is not None:
                 local(parameter.grad).copy_(gradient)
-
-    def full_state_dict(self, model: nn.Module) -> dict[str, Any]:
-        self.communicator.barrier("get_state_dict()")
-        return shards.all_whole(state.ModelState(wrappers.plain(model)).get(), self._join)
 
 
 def _gradients(parameters: Any) -> list[Tensor]:
@@ -245,13 +226,10 @@ def _without_views(_module: nn.Module, _inputs: Any, output: Any) -> Any:
     """FSDP hangs its backward hook on a block's output, and a view loses it if changed in place."""
 
     def own(leaf: Any) -> Any:
-        return leaf.clone() if _is_tracked_view(leaf) else leaf
+        is_view = isinstance(leaf, Tensor) and leaf.requires_grad and torch_compat.is_view(leaf)
+        return leaf.clone() if is_view else leaf
 
-    return nested.apply(own, output) if any(map(_is_tracked_view, nested.leaves(output))) else None
-
-
-def _is_tracked_view(leaf: Any) -> bool:
-    return isinstance(leaf, Tensor) and leaf.requires_grad and torch_compat.is_view(leaf)
+    return nested.apply(own, output)
 
 
 def _reshard(module: nn.Module, _copy: nn.Module) -> None:

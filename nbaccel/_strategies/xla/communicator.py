@@ -20,11 +20,9 @@ from torch.distributed import FileStore, PrefixStore, TCPStore
 from torch_xla.core import xla_model
 
 from nbaccel._runtime import groups, recovery
-from nbaccel._runtime.communicator import Communicator, ReduceOp
+from nbaccel._runtime.communicator import REDUCE_OPS, Communicator, ReduceOp
 from nbaccel._runtime.raw import as_bytes
 from nbaccel._runtime.topology import Topology
-
-_OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 
 
 class HostCommunicator(Communicator):
@@ -41,12 +39,6 @@ class HostCommunicator(Communicator):
         groups.unregistered.add(self._group)
         recovery.cannot_regroup(self, "XLA")
 
-    def all_gather_bytes(self, data: bytes) -> list[bytes]:
-        lengths = self.all_gather(torch.tensor(len(data))).tolist()
-        padded = bytearray(data.ljust(max(1, *lengths), b"\0"))
-        rows = self.all_gather(torch.frombuffer(padded, dtype=torch.uint8)).numpy()
-        return [row[:length].tobytes() for row, length in zip(rows, lengths, strict=True)]
-
     def all_gather(self, tensor: Tensor) -> Tensor:
         mine = _on_host(tensor)
         rows = mine.new_empty((self.topology.world_size, *mine.shape))
@@ -56,7 +48,7 @@ class HostCommunicator(Communicator):
 
     def all_reduce(self, tensor: Tensor, op: ReduceOp = "sum") -> Tensor:
         result = _on_host(tensor)
-        groups.wait(self._group.allreduce(result, _OPS[op]))
+        groups.wait(self._group.allreduce(result, REDUCE_OPS[op]))
         return result.to(tensor.device)
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from nbaccel._bigmodel.weights import list_weights
 from nbaccel._config.settings import Settings
+from nbaccel._data.feeding import one_ahead
 from nbaccel._engine.options import DistributedType, InitProcessGroupKwargs
 from nbaccel._engine.strategy import Context, Strategy
 from nbaccel._runtime import nested, recovery, topology, torch_compat, wrappers
@@ -22,9 +23,7 @@ _replica = threading.local()
 
 
 class Xla(Strategy):
-    @classmethod
-    def distributed_type(cls, communicator: Communicator) -> DistributedType:
-        return DistributedType.XLA
+    kind = DistributedType.XLA
 
     @classmethod
     def connect(cls, settings: Settings, group: InitProcessGroupKwargs) -> Communicator:
@@ -50,14 +49,11 @@ class Xla(Strategy):
 
     def feed(self, batches: Iterator[Any], non_blocking: bool) -> Iterator[Any]:
         sent = (nested.send_to_device(batch, self.device) for batch in batches)
-        end = object()
         _mark_step()
-        ready = next(sent, end)
-        while ready is not end:
-            following = next(sent, end)  # while the device works on the step just marked
-            yield ready
+        # The next is sent while the device works on the step just marked.
+        for batch in one_ahead(sent):
+            yield batch
             _mark_step()
-            ready = following
 
     def finish_gradients(self, optimizer: Optimizer) -> None:
         from torch_xla.core import xla_model

@@ -5,7 +5,6 @@ import inspect
 import os
 import re
 import threading
-import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -88,14 +87,12 @@ def _fresh_store(place: _Place, timeout: Any) -> dist.Store:
 
 def await_everyone(store: dist.Store, seconds: float) -> None:
     """torch would wait in C, from which only a noisy closing of the store could free a rank."""
-    me, start = topology.current(), time.monotonic()
+    me = topology.current()
     keys = [f"here/{rank}" for rank in range(me.world_size)]
     store.set(keys[me.rank], "")
     try:
-        while not store.check(keys):
-            if (waited := time.monotonic() - start) > seconds:
-                raise TimeoutError(f"Not every rank called init_process_group in {seconds:g} s.")
-            time.sleep(min(0.0002 + waited / 20, 0.05))
+        if not store_barrier.wait_for_keys(store, keys, seconds):
+            raise TimeoutError(f"Not every rank called init_process_group in {seconds:g} s.")
     except (KeyboardInterrupt, TimeoutError):
         store.delete_key(keys[me.rank])
         raise

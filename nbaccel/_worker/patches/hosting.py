@@ -17,6 +17,7 @@ import cloudpickle
 
 from nbaccel._runtime import sources
 from nbaccel._serialization import inventory
+from nbaccel._serialization.functions import is_local
 from nbaccel._serialization.shared_objects import is_definition
 
 
@@ -48,7 +49,7 @@ def send_definitions_to_spawned_children() -> None:
     """A spawned DataLoader worker has no `__main__` in which to look a cell's class up."""
 
     def by_value(_pickler: ForkingPickler, value: Any) -> Any:
-        if is_definition(value) and get_spawning_popen() and _has_no_file(value):
+        if is_definition(value) and get_spawning_popen() and is_local(value):
             pickler = _Collector(buffer := io.BytesIO())
             pickler.dump(value)
             pickler.dump(list(pickler.definitions))
@@ -56,10 +57,6 @@ def send_definitions_to_spawned_children() -> None:
         return NotImplemented
 
     ForkingPickler.reducer_override = by_value  # type: ignore[method-assign,assignment]
-
-
-def _has_no_file(definition: Any) -> bool:
-    return bool(definition.__module__ == "__main__" or "<" in definition.__qualname__)
 
 
 class _Collector(cloudpickle.Pickler):  # type: ignore[misc]

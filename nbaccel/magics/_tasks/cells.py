@@ -29,18 +29,15 @@ class Notebook:
         self.shell = first if first.user_module is rank.module else shell.create(rank.module)
         self.traceback: TracebackType | None = None
         self.reloads: dict[str, int] = {}
-        self._assigned: set[str] = set()
+        self.assigned: set[str] = set()
 
     @functools.cached_property
     def loop(self) -> asyncio.AbstractEventLoop:
         return asyncio.new_event_loop()
 
-    def note_assigned(self, names: set[str]) -> None:
-        self._assigned |= names
-
     def take_assigned(self) -> frozenset[str]:
         """The names assigned or deleted since the kernel last asked."""
-        names, self._assigned = self._assigned, set()
+        names, self.assigned = self.assigned, set()
         return frozenset(names)
 
 
@@ -98,13 +95,13 @@ class Cell:
         try:
             with notebook.shell.builtin_trap, drawing.figures_shown():
                 self._execute(notebook, namespace)
-            notebook.note_assigned(set(self.surely_writes))
+            notebook.assigned |= self.surely_writes
         except BaseException as error:
             notebook.traceback = error.__traceback__
             raise
         finally:
             now = {name: id(value) for name, value in list(namespace.items())}
-            notebook.note_assigned({name for name, _ in before.items() ^ now.items()})
+            notebook.assigned |= {name for name, _ in before.items() ^ now.items()}
         if self.writes:
             Review(self.outdated - self.writes).run(rank)
         return notebook.take_assigned()
