@@ -1,7 +1,6 @@
 """Trains each rank by itself, and averages their weights only now and then."""
 
 from contextlib import ExitStack
-from types import TracebackType
 
 import torch
 from torch import nn
@@ -16,15 +15,22 @@ _SHARDED = (DistributedType.FSDP, DistributedType.DEEPSPEED, DistributedType.XLA
 
 
 class LocalSGD:
-    """Averages the weights every `local_sgd_steps` calls of `step`, and at the end of the block.
+    """Lets each rank train by itself in a block, and averages their weights now and then.
 
-    ```python
-    with LocalSGD(accelerator, model, local_sgd_steps=8) as local_sgd:
-        for x, y in loader:
-            ...
-            optimizer.step()
-            local_sgd.step()
-    ```
+    Every rank must enter the block, and call `step` equally often. The weights are also averaged at
+    its end.
+
+    Args:
+        accelerator: It must not shard the model, or run on a TPU.
+        model: The prepared model.
+        local_sgd_steps: How many calls of `step` lie between two averages.
+        enabled: If false, gradients are averaged at every step as usual.
+
+    Example:
+        >>> with LocalSGD(accelerator, model, local_sgd_steps=8) as local_sgd:
+        ...     for x, y in loader:
+        ...         train_step(x, y)
+        ...         local_sgd.step()
     """
 
     def __init__(
@@ -44,18 +50,13 @@ class LocalSGD:
             self._exits.enter_context(self._accelerator.no_sync(self._model))
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._exits.close()
         if self.enabled and kind is None:  # After an error, the other ranks would not join in.
             self._average()
 
     def step(self) -> None:
-        """Count one step."""
+        """Count one step, and average the weights if that is due. Every rank must call it."""
         self.num_steps += 1
         if self.enabled and self.num_steps % self._period == 0:
             self._average()

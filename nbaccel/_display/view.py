@@ -1,15 +1,15 @@
 """Shows one launch or cell: takes the ranks' events, and draws them when they are due."""
 
 import time
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
 
 from nbaccel._display import surface
-from nbaccel._display.budget import Budget
-from nbaccel._display.lines import LineBuffer, without_colour
+from nbaccel._display.lines import LineBuffer
 from nbaccel._display.live import Live
 from nbaccel._display.merge import Merger
+from nbaccel._display.rate_limit import TokenBucket
 from nbaccel._display.reports import Metrics, Progress
 from nbaccel._display.transcript import Anchor, Item, Labels, Line, Transcript
 from nbaccel._runtime.events import ClearOutput, Display, Event, Note, Output
@@ -42,11 +42,10 @@ class View:
         self._transcript = Transcript(self._surface, self._labels, self._live.cleared)
         self._merger: Merger[Item] = Merger(self._shown, self._transcript.add)
         self._buffers: dict[tuple[int, str], LineBuffer] = defaultdict(LineBuffer)
-        self._recent: dict[int, deque[str]] = defaultdict(lambda: deque(maxlen=20))
         self._results: list[tuple[int, Display]] = []
         self._notes: set[str] = set()
         self._status: str | None = None
-        self._writes = Budget(per_second=10, burst=10)
+        self._writes = TokenBucket(per_second=10, burst=10)
 
     def handle(self, rank: int, event: Event) -> None:
         match event:
@@ -65,10 +64,10 @@ class View:
                 self._notes.add(text)
                 self.note(text)
             case Progress():
-                if self._live.bars.update(rank, event):
+                if self._live.update_bar(rank, event):
                     self._anchor(rank, event.key, partial(self._live.place_bar, event.key))
             case Metrics():
-                if self._live.charts.update(rank, event):
+                if self._live.update_charts(rank, event):
                     self._anchor(rank, "charts", self._live.place_charts)
 
     def tick(self) -> None:
@@ -104,15 +103,10 @@ class View:
         """Say that the cell may have output that did not come through this view."""
         self._surface.appended += 1
 
-    def last_output(self, rank: int) -> str:
-        """The last lines that `rank` wrote, whether or not they were shown."""
-        unfinished = [b.peek(_WIDTH) for (r, _), b in self._buffers.items() if r == rank]
-        return without_colour("\n".join([*self._recent[rank], *filter(None, unfinished)]))
-
     def close(self, failed: bool = False) -> None:
         """Draw the final state. With `failed`, unfinished bars are marked so."""
         self._status = None
-        self._live.bars.stop(failed)
+        self._live.stop_bars(failed)
         try:
             self.flush()
         finally:
@@ -126,7 +120,6 @@ class View:
         self._live.draw(everything=True)
 
     def _add_lines(self, rank: int, stream: str, lines: list[str]) -> None:
-        self._recent[rank].extend(line[-_WIDTH:] for line in lines[-20:])
         for text in lines:
             line = Line(stream, text)
             self._add(rank, line, line)
