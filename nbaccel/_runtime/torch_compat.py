@@ -77,6 +77,8 @@ graph_task_id = _global("torch._C:_current_graph_task_id")
 """-1 outside a backward pass."""
 FLAT_COLLECTIVES = ("_allgather_base", "_reduce_scatter_base")
 """Methods of `ProcessGroup`. Newer releases have public names for them."""
+GROUP_MAKER = "_new_process_group_helper"
+"""The function on the stack of a rank that waits for the members of a new group."""
 
 
 def coalescing_methods() -> list[str]:

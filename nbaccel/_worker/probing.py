@@ -99,7 +99,9 @@ class Prober:
         awaits_p2p = self._thread.ident in call_tracking.awaiting_p2p
         for thread in threading.enumerate():
             stack = sources.stack(frames.get(thread.ident or 0))
-            if thread in _rank_threads or not stack or _waits(stack[-1], False):
+            # Where the ranks are threads, the main thread only waits for them.
+            is_ours = thread in _rank_threads or thread is threading.main_thread()
+            if is_ours or not stack or _waits(stack[-1], False):
                 continue
             is_users = not all(sources.is_library(frame.filename) for frame in stack)
             is_users |= isinstance(thread, threading.Timer) and not thread.daemon

@@ -12,14 +12,14 @@ import torch.distributed as dist
 
 from nbaccel._ipc.channel import Channel
 from nbaccel._protocol.messages import Drained, Ready, Snapshot
-from nbaccel._runtime import device_queue, devices, logs
+from nbaccel._runtime import device_queue, devices, logs, torch_compat
 from nbaccel._runtime.flight_recorder import Calls
 from nbaccel._worker import failures, probing, threads
 from nbaccel._worker.patches import call_tracking
 
 _log = logging.getLogger("nbaccel.worker")
 
-_MAKING_GROUPS = ("init_process_group", "_new_process_group_helper")
+_MAKING_GROUPS = ("init_process_group", torch_compat.GROUP_MAKER)
 
 
 class Monitor:

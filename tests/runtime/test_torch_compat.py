@@ -164,6 +164,7 @@ def test_ddp_gives_up_its_hooks(world):
 
 def test_stacks_show_the_names_that_a_diagnosis_looks_for():
     assert inspect.isfunction(DistributedDataParallel._pre_forward)
+    assert getattr(dist.distributed_c10d, compat.GROUP_MAKER).__code__.co_name == compat.GROUP_MAKER
     assert (Path(torch.__file__).parent / "_ops.py").exists()
 
 
