@@ -7,7 +7,6 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from nbaccel._config.settings import Settings
-from nbaccel._runtime import torch_compat
 from nbaccel.errors import ConfigError
 
 _PCI = Path("/sys/bus/pci/devices")
@@ -85,6 +84,8 @@ def require_library() -> None:
 
 def require_free() -> None:
     """Refuse to start ranks from a process that has the TPU: only one process can have a chip."""
+    from nbaccel._runtime import torch_compat  # Counting chips needs no torch.
+
     if torch_compat.xla_has_started() or _has_device_open():
         raise ConfigError(
             "This kernel holds the TPU, so the ranks cannot have it. Making an Accelerator, "
