@@ -17,13 +17,13 @@ from nbaccel._runtime import device_queue, groups, sources, store_barrier, torch
 from nbaccel._runtime.flight_recorder import Calls, Operation
 from nbaccel._runtime.sources import Frame
 from nbaccel._worker import regrouping, threads
-from nbaccel._worker.patches import call_tracking, group_creation
+from nbaccel._worker.patches import call_tracking
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _C10D = dist.distributed_c10d.__file__
 _WAITS = {
     (each.__code__.co_filename, each.__name__)
-    for each in (groups.wait, store_barrier.await_everyone, group_creation.await_everyone)
+    for each in (groups.wait, store_barrier.wait_for_keys)
 }
 _MAY_WAIT = tuple(
     os.path.join(_TORCH, name) for name in ("distributed", "nn/parallel", "autograd", "_ops.py")
@@ -99,7 +99,9 @@ class Prober:
         awaits_p2p = self._thread.ident in call_tracking.awaiting_p2p
         for thread in threading.enumerate():
             stack = sources.stack(frames.get(thread.ident or 0))
-            if thread in _rank_threads or not stack or _waits(stack[-1], False):
+            # Where the ranks are threads, the main thread only waits for them.
+            is_ours = thread in _rank_threads or thread is threading.main_thread()
+            if is_ours or not stack or _waits(stack[-1], False):
                 continue
             is_users = not all(sources.is_library(frame.filename) for frame in stack)
             is_users |= isinstance(thread, threading.Timer) and not thread.daemon
