@@ -15,12 +15,11 @@ METHODS = {
     for name, method in inspect.getmembers(facade, inspect.isfunction)
     if not name.startswith("_")
 }
-IN_PROSE = {"debug_launcher", "notebook_launcher", "release_memory", "send_to_device"}
 FUNCTIONS = {
     f"{module.__name__}.{name}": value
     for module in (nbaccel, nbaccel.utils, nbaccel.logging)
     for name in module.__all__
-    if inspect.isfunction(value := getattr(module, name)) and name not in IN_PROSE
+    if inspect.isfunction(value := getattr(module, name))
 }
 CLASSES = {
     kind.__name__: kind for kind in (nbaccel.Accelerator, nbaccel.PartialState, nbaccel.LocalSGD)

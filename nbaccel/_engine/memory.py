@@ -7,7 +7,14 @@ import torch
 
 
 def release_memory(*objects: Any) -> list[None]:
-    """Free what nothing refers to any more. Returns a `None` to assign to each of `objects`."""
+    """Free what nothing refers to any more. A rank may call it alone.
+
+    Args:
+        objects: The values of variables to clear.
+
+    Returns:
+        A `None` to assign to each: `model, optimizer = release_memory(model, optimizer)`.
+    """
     count = len(objects)
     del objects
     gc.collect()

@@ -105,7 +105,17 @@ def send_to_device(
     non_blocking: bool = False,
     skip_keys: str | list[str] | None = None,
 ) -> Any:
-    """Move everything in a nested structure that has a `to` method, except under `skip_keys`."""
+    """Move everything in a nested structure that has a `to` method. A rank may call it alone.
+
+    Args:
+        tensor: A tensor, or a nested list, tuple or dict.
+        device: Where to move it.
+        non_blocking: Whether to return before the copies have ended.
+        skip_keys: Keys of dicts whose values stay where they are.
+
+    Returns:
+        The same structure.
+    """
     skipped = [skip_keys] if isinstance(skip_keys, str) else skip_keys or []
 
     def is_whole(value: Any) -> bool:

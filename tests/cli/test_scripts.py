@@ -27,6 +27,14 @@ def test_a_deadlock_is_reported_with_each_ranks_file_and_line(shell, machines):
         assert f"rank 1  recv()  {path}, line 7  dist.recv(torch.zeros(1), 0)" in output
 
 
+def test_a_script_may_reach_torch_first_through_a_module_of_ours(shell):
+    shell.write(
+        "first.py",
+        "import nbaccel._runtime.torch_compat, threading\nprint(threading.active_count())",
+    )
+    assert shell.run("launch --cpu first.py") == "2\n"
+
+
 def test_a_slow_rank_is_no_deadlock_and_groups_end_after_the_scripts_exit_handlers(shell):
     shell.write(
         "slow.py",

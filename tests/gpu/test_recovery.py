@@ -123,7 +123,11 @@ SHRINKING = """
 outside = prepared(accelerator)
 
 def use_memory(size, moment):
+    if {reuse} and (moment, rank()) == (4, 0):
+        os.mkdir("rank 0 is in a step that cannot complete")
     if (size, moment, rank()) == (10, {moment!r}, 1):
+        while {reuse} and not os.path.exists("rank 0 is in a step that cannot complete"):
+            time.sleep(0.01)
         torch.empty(1 << 48, device=accelerator.device)
 
 @nbaccel.find_executable_batch_size(starting_batch_size=10)

@@ -7,21 +7,33 @@ from types import ModuleType
 
 
 class _Watcher:
+    """A hook may import nbaccel's modules, so it waits while one of those is half imported."""
+
     def __init__(self) -> None:
         self.hooks: dict[str, Callable[[ModuleType], None]] = {}
+        self._running, self._due = 0, list[str]()
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        others = sys.meta_path[sys.meta_path.index(self) + 1 :] if name in self.hooks else []
+        if name not in self.hooks and not name.startswith("nbaccel."):
+            return None
+        others = sys.meta_path[sys.meta_path.index(self) + 1 :]
         spec = next(filter(None, (each.find_spec(name, path) for each in others)), None)
         if spec is None or spec.loader is None:
             return None
         run = spec.loader.exec_module
 
         def run_and_call(module: ModuleType) -> None:
-            run(module)
-            self.hooks[name](module)
+            self._running += 1
+            try:
+                run(module)
+            finally:
+                self._running -= 1
+            self._due += [name] * (name in self.hooks)
+            while self._due and not self._running:
+                due = self._due.pop()
+                self.hooks[due](sys.modules[due])
 
         spec.loader.exec_module = run_and_call  # type: ignore[method-assign]
         return spec
