@@ -105,6 +105,7 @@ class _Launcher:
             self._until(lambda: str(restarts) in status.records[0].get("ports", ()))
             if not peers.failures():
                 self._run(status.records[0]["ports"][str(restarts)], restarts)
+            self._take_signals(RankGroup([]))
             peers.finish()
             self._until(peers.is_settled, despite_failures=True)
         failures = peers.failures()

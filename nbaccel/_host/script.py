@@ -25,8 +25,8 @@ from nbaccel._strategies.xla import chips
 _log = logging.getLogger("nbaccel.host")
 
 _BOOTSTRAP = (
-    "import sys; path, sys.path = sys.path, {path!r}; "
-    "from nbaccel._worker.script import main; main({channel}, {launcher}, path)"
+    "import sys; before, sys.path = (sys.path, set(sys.modules)), {path!r}; "
+    "from nbaccel._worker.script import main; main({channel}, {launcher}, *before)"
 )
 
 
@@ -114,7 +114,10 @@ class ScriptHost:
             self._channels[rank].send(message)
 
     def receive(self, seconds: float) -> list[tuple[int, object]]:
-        select.select(self._channels.values(), [], [], seconds)
+        poller = select.poll()
+        for channel in self._channels.values():
+            poller.register(channel, select.POLLIN)
+        poller.poll(seconds * 1000)
         return [(rank, message) for rank in list(self._running) for message in self._read(rank)]
 
     def _read(self, rank: int) -> Iterator[object]:

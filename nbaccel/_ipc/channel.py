@@ -6,7 +6,6 @@ import socket
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from multiprocessing.connection import Connection
 from typing import Any
 
 from nbaccel._ipc.descriptors import Descriptor, readable
@@ -31,29 +30,35 @@ class Channel:
     def send(self, message: object) -> None:
         pickler = _Pickler(buffer := io.BytesIO())
         pickler.dump(message)
-        with self.sending, self._borrowed() as (frames, raw):
-            frames.send_bytes(buffer.getbuffer())
+        with self.sending, self._borrowed() as raw:
+            raw.sendall(buffer.tell().to_bytes(8, "big") + buffer.getbuffer())
             for number in pickler.descriptors:
                 socket.send_fds(raw, [b"."], [number])
 
     def receive(self) -> Any:
         """The next message. Raises `EOFError` or `OSError` once the other process is gone."""
-        with self._borrowed() as (frames, raw):
-            return _Unpickler(frames.recv_bytes(), raw).load()
+        with self._borrowed() as raw:
+            return _Unpickler(_read(raw, int.from_bytes(_read(raw, 8), "big")), raw).load()
 
     @contextmanager
-    def _borrowed(self) -> Iterator[tuple[Any, socket.socket]]:
-        frames, raw = _Frames(self.fileno()), socket.socket(fileno=self.fileno())
+    def _borrowed(self) -> Iterator[socket.socket]:
+        raw = socket.socket(fileno=self.fileno())
         try:
             raw.setblocking(True)
-            yield frames, raw
+            yield raw
         finally:
             raw.detach()
 
 
-class _Frames(Connection):
-    def __del__(self) -> None:
-        """Leave the descriptor to its owner."""
+def _read(raw: socket.socket, size: int) -> bytes:
+    # Not multiprocessing's `Connection`, whose import would fix a script's `__main__` too early.
+    parts = []
+    while size:
+        if not (part := raw.recv(size, socket.MSG_WAITALL)):
+            raise EOFError
+        parts.append(part)
+        size -= len(part)
+    return b"".join(parts)
 
 
 class _Pickler(pickle.Pickler):

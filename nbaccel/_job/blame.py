@@ -76,9 +76,10 @@ def for_peers(
     """`error`, as the other machines are told of it."""
     text, blamed = f"{type(error).__name__}: {error}", causes(states)
     failure = Failure(text, f"on {peers.name}, {text}", now)
-    if not blamed and isinstance(error, DeadlockError):
-        return replace(failure, echo=True, deadlock=True)
     echoes = [state for state in states if state.failure and state.failure.echo]
+    if not blamed and isinstance(error, DeadlockError):
+        status = next((each.failure.status for each in echoes if each.failure), 1)
+        return replace(failure, echo=True, deadlock=True, status=status)
     if (first := next(iter(blamed or echoes), None)) is None:
         return failure
     failure = replace(failure, time=_when(first), echo=not blamed)

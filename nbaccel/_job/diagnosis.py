@@ -17,6 +17,8 @@ PATIENCE = 1.4
 _JOINING = 120.0
 _IDLE_SHARE = 0.1
 """Of one core. gloo's own threads wake a hundred times a second with nothing to do."""
+_IDLE_BYTES = 8_000
+"""A second. Polling the store takes less, and a transfer over a slow link more."""
 _STEP_FUNCTIONS = frozenset({"backward", "_pre_forward"})
 
 
@@ -74,8 +76,12 @@ def _may_wait(earlier: Snapshot, later: Snapshot) -> bool:
 
 
 def _waits_on_host(earlier: Snapshot, later: Snapshot) -> bool:
-    share = (later.cpu_time - earlier.cpu_time) / max(later.time - earlier.time, 1e-9)
-    is_idle = share < _IDLE_SHARE and earlier.disk_reads == later.disk_reads
+    seconds = max(later.time - earlier.time, 1e-9)
+    is_idle = (
+        later.cpu_time - earlier.cpu_time < _IDLE_SHARE * seconds
+        and later.network_bytes - earlier.network_bytes < _IDLE_BYTES * seconds
+        and earlier.disk_reads == later.disk_reads
+    )
     return earlier.in_collective and later.in_collective and is_idle
 
 

@@ -71,8 +71,10 @@ class Job:
     def result(self) -> dict[int, Any]:
         """Each rank's value, once it is `done`. Raises if it failed, or was interrupted."""
         if self.error is not None:
-            error, self.error = self.error, None  # or its traceback would keep it alive
-            raise error
+            try:
+                raise self.error
+            finally:
+                self.error = None  # or it and its traceback would keep each other alive
         return {s.rank: s.outcome.value for s in self._states if isinstance(s.outcome, Done)}
 
     def _run(self, timeout: float | None, peer_patience: float, in_step: bool) -> Steps[None]:
@@ -82,6 +84,7 @@ class Job:
             error = DeadlockError(diagnosis.explain_uneven(counts))
             self.error = yield from self._end(error, (yield from self._locate()))
         if self._peers:
+            yield 0  # the driver may have a signal to report, which the ranks got too
             self._peers.finish()
             if self.error is None:
                 self.error = yield from self._await_peers(self._peers, peer_patience)
@@ -96,7 +99,7 @@ class Job:
             elsewhere = self._failure_elsewhere()
             if group.interrupts and not self._are_programs:
                 return (yield from self._on_interrupt())
-            if any(self._has_failed(state, bool(elsewhere)) for state in self._states):
+            if any(_has_failed(state, bool(elsewhere)) for state in self._states):
                 return (yield from self._on_failure())
             if not any(state.busy for state in self._states):
                 return None
@@ -118,12 +121,6 @@ class Job:
             group.pass_question_on(self._states)
             self._waits.look()
             yield _TICK
-
-    def _has_failed(self, state: RankState, is_ending: bool) -> bool:
-        if state.failure and state.failure.exiting and not (state.death or is_ending):
-            # Its exit handlers may be saving or uploading, and a signal would cut them short.
-            return self._group.clock() - state.finished_at > stopping.GRACE
-        return bool(state.death or state.failure)
 
     def _failure_elsewhere(self) -> Failure | None:
         return cause(self._peers.failures()) if self._peers else None
@@ -216,3 +213,8 @@ class Job:
             yield _TICK
         failure = self._failure_elsewhere()
         return blame.elsewhere(failure) if failure else None
+
+
+def _has_failed(state: RankState, is_ending: bool) -> bool:
+    # A program's threads and exit handlers may be saving, which a signal would cut short.
+    return bool(state.death or (state.failure and (is_ending or not state.failure.exiting)))

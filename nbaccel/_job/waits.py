@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from nbaccel._job import diagnosis
 from nbaccel._job.diagnosis import Gone, Place, Standstill
@@ -13,6 +14,10 @@ from nbaccel._job.rank_state import RankState
 
 PROBE_EVERY = 0.5
 _SLOW_AFTER = 10.0
+_CHANGING: dict[str, Any] = dict.fromkeys(
+    ("time", "cpu_time", "disk_reads", "network_bytes", "handling")
+)
+"""What may differ between snapshots of one standstill."""
 
 
 class WaitWatcher:
@@ -68,10 +73,7 @@ class WaitWatcher:
         # Of a process that has ended without counting its calls, nothing is known.
         idle = (s for s in group.states if not s.busy and (s.device.calls or not s.stopped))
         return Standstill(
-            {
-                rank: replace(each, time=0, cpu_time=0, disk_reads=0, handling=None, cells={})
-                for rank, each in waiting.items()
-            },
+            {rank: replace(each, **_CHANGING, cells={}) for rank, each in waiting.items()},
             {state.rank: state.queue.calls for state in idle},
             self._with_bystanders({state.rank: state.place for state in self._states}),
         )

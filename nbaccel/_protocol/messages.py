@@ -127,6 +127,7 @@ class Snapshot:
     progress: tuple[int, ...] = ()
     """Numbers that move when collectives start or end, and when its code goes on."""
     disk_reads: int = 0
+    network_bytes: int = 0
     time: float = 0.0
     cpu_time: float = 0.0
     """Spent by the rank's own thread and the back end's."""

@@ -1,7 +1,6 @@
 """Looks at a rank from its side thread: where it is, and whether it waits for other ranks."""
 
 import os
-import resource
 import sys
 import threading
 import time
@@ -33,7 +32,11 @@ _rank_threads: WeakSet[threading.Thread] = WeakSet()
 
 
 class Prober:
-    def __init__(self, thread: threading.Thread, native_id: int) -> None:
+    def __init__(
+        self, thread: threading.Thread, native_id: int, trusts_daemons: bool = False
+    ) -> None:
+        """With `trusts_daemons`, any thread in the user's code may yet make a distributed call."""
+        self._trusts_daemons = trusts_daemons
         # A `Thread` keeps its parent's native id after a fork.
         self._thread, self._native_id = thread, native_id
         self._calls: Calls = {}
@@ -57,14 +60,16 @@ class Prober:
         connecting = self._thread.ident in store_barrier.connecting
         waits = bool(stack) and not connecting and _waits(stack[-1], started > finished)
         held = bool(on_device) and not connecting and _is_held(stack, on_device or (), computes)
-        usage = resource.getrusage(resource.RUSAGE_SELF)
+        transferred, is_resending = threads.network_use() if waits else (0, False)
         stacks = [stack, *(each.stack for each in on_device or ())]
         return Snapshot(
             stack,
             sources.collect(frame.filename for each in stacks for frame in each),
             in_collective=waits and not computes,
             progress=(started, finished, regrouping.calls_made(), instruction),
-            disk_reads=usage.ru_majflt + usage.ru_inblock,
+            disk_reads=threads.disk_reads(),
+            network_bytes=transferred,
+            unsure=is_resending or self._thread.ident in call_tracking.awaiting_with_timeout,
             time=time.monotonic(),
             cpu_time=time.process_time() - threads.cpu_time_of_others(self._thread),
             calls=calls,
@@ -107,7 +112,7 @@ class Prober:
             is_users |= isinstance(thread, threading.Timer) and not thread.daemon
             # A daemon that has never communicated is most likely a monitor or a logger.
             if thread.ident in call_tracking.callers or (
-                is_users and (awaits_p2p or not thread.daemon)
+                is_users and (awaits_p2p or self._trusts_daemons or not thread.daemon)
             ):
                 yield thread
 

@@ -13,7 +13,7 @@ import signal
 import sys
 from contextlib import suppress
 from dataclasses import replace
-from importlib.machinery import SourceFileLoader
+from importlib.machinery import PathFinder, SourceFileLoader
 from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import Any
@@ -23,22 +23,25 @@ from nbaccel._ipc.descriptors import Descriptor
 from nbaccel._protocol.messages import Failed
 from nbaccel._protocol.script import Command
 from nbaccel._runtime import echoes
-from nbaccel._worker import failures
+from nbaccel._worker import failures, threads
 from nbaccel._worker.patches import import_hooks
 
 _PR_SET_PDEATHSIG = 1
 
 
-def main(descriptor: int, launcher: int, path: list[str]) -> None:
-    """`path` is `sys.path` as Python made it."""
+def main(descriptor: int, launcher: int, path: list[str], modules: set[str]) -> None:
+    """`path` and `modules` are as Python had them when it started."""
     _die_with(launcher)
     channel = Channel(Descriptor(descriptor))
     command: Command = channel.receive()
     sys.path[:] = path
     _resemble_python(command)
+    for name in sys.modules.keys() - modules - {"nbaccel"}:
+        if "." not in name and PathFinder.find_spec(name, sys.path[:1]):
+            del sys.modules[name]  # the script has its own module of that name
     failed_ranks: list[int] = []
     _monitor_once_torch_is_imported(channel, failed_ranks)
-    process = int(os.environ["RANK"])
+    process, pid = int(os.environ["RANK"]), os.getpid()
 
     def run(rank: int) -> None:
         try:
@@ -48,8 +51,9 @@ def main(descriptor: int, launcher: int, path: list[str]) -> None:
             if failed.status == 0:
                 return  # `sys.exit()` must not end a rank that shares this process
             failed_ranks.append(rank)
-            with suppress(OSError):  # a forked child has no channel
-                channel.send(failed)
+            if os.getpid() == pid:  # a forked child is no rank
+                with suppress(OSError):
+                    channel.send(failed)
             if isinstance(error, SystemExit):
                 raise
             frames = _users_part(error.__traceback__)
@@ -87,6 +91,7 @@ def _monitor_once_torch_is_imported(channel: Channel, failed_ranks: list[int]) -
     def finish() -> None:
         if os.getpid() == pid and monitors:
             monitors[0].finish(has_failed=bool(failed_ranks))
+            threads.await_idle_gloo_threads()
 
     import_hooks.after_import("torch", start)
 
@@ -132,7 +137,7 @@ def _describe(error: BaseException, who: str) -> Failed:
     echo = bool(status) and (failed.echo or echoes.is_echo(error.__cause__ or error.__context__))
     how = "lost contact with another rank. Did one end early?" if echo else "failed first:"
     summary = f"{who} {how} " + text.strip().partition("\n")[0][:300]
-    return replace(failed, echo=echo, exiting=True, summary=summary, status=1 if echo else status)
+    return replace(failed, echo=echo, exiting=True, summary=summary, status=status)
 
 
 def _users_part(frames: TracebackType | None) -> TracebackType | None:

@@ -1,5 +1,6 @@
 """Watches a script that has imported torch: answers probes, and ends its groups in order."""
 
+import _thread
 import logging
 import os
 import signal
@@ -14,12 +15,13 @@ from nbaccel._ipc.channel import Channel
 from nbaccel._protocol.messages import Drained, Ready, Snapshot
 from nbaccel._runtime import device_queue, devices, logs, torch_compat
 from nbaccel._runtime.flight_recorder import Calls
-from nbaccel._worker import failures, probing, threads
+from nbaccel._worker import failures, probing
 from nbaccel._worker.patches import call_tracking
 
 _log = logging.getLogger("nbaccel.worker")
 
-_MAKING_GROUPS = ("init_process_group", torch_compat.GROUP_MAKER)
+_TIMED = ("init_process_group", torch_compat.GROUP_MAKER, "monitored_barrier")
+"""Calls that may be slow, leave no record, and have a timeout of their own."""
 
 
 class Monitor:
@@ -28,12 +30,12 @@ class Monitor:
         _log.debug("torch is imported")
         call_tracking.install()
         self._channel, self._world_size = channel, world_size
-        self._prober = probing.Prober(threading.main_thread(), os.getpid())
+        self._prober = probing.Prober(threading.main_thread(), os.getpid(), trusts_daemons=True)
         self._looking = threading.Lock()
         self._draining = self._has_ended = False
         # The thread inherits the mask, and so leaves every signal to the script.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        threading.Thread(target=self._serve, name="nbaccel control", daemon=True).start()
+        _thread.start_new_thread(self._serve, ())  # unlisted, since scripts join all their threads
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def _serve(self) -> None:
@@ -53,14 +55,14 @@ class Monitor:
             has_strangers = dist.is_initialized() and dist.get_world_size() != self._world_size
         except (KeyError, ValueError, RuntimeError):  # the script is making or ending a group
             return Snapshot(())
-        # A script's groups are torch's own, whose start may be slow and leaves no record.
-        is_starting = any(frame.function in _MAKING_GROUPS for frame in seen.stack) or bool(
+        # A script's groups are torch's own, so any call on a device may start a communicator.
+        is_starting = any(frame.function in _TIMED for frame in seen.stack) or bool(
             seen.calls and seen.stack and call_tracking.is_launch(seen.stack[-1].function)
         )
         return replace(
             seen,
             calls=_all_calls(seen.calls),
-            unsure=is_starting or has_strangers or len(used) > 1,
+            unsure=seen.unsure or is_starting or has_strangers or len(used) > 1,
             backend_error=None,  # under torchrun's variables, torch's watchdog deals with it
             handling=failures.in_flight(threading.main_thread()) if thorough else None,
         )
@@ -76,7 +78,6 @@ class Monitor:
                 _log.debug("ending the process groups")
                 if dist.is_initialized():
                     dist.destroy_process_group()
-        threads.await_idle_gloo_threads()
         with self._looking:
             self._has_ended = True
 

@@ -174,6 +174,25 @@ def test_a_stopping_signal_reaches_every_rank(shell, name):
     assert not any(map(is_running, ranks))
 
 
+def test_a_job_whose_ranks_end_well_on_the_same_signal_was_still_stopped(shell):
+    output = shell.run("launch --no_python sh -c", "kill -TERM $PPID", status=143)
+    assert output == "nbaccel: the job was stopped by SIGTERM.\n"
+
+
+def test_a_status_that_a_script_chose_after_a_broken_connection_is_kept(shell):
+    shell.write(
+        "requeue.py",
+        """
+        import sys
+        try:
+            raise RuntimeError("gloo: Connection closed by peer")
+        except RuntimeError:
+            sys.exit(75)
+        """,
+    )
+    assert "lost contact with another rank" in shell.run("launch requeue.py", status=75)
+
+
 def test_a_warning_signal_is_passed_on_and_nohup_is_obeyed(shell):
     command, ranks = start_waiting(shell, ignoring=[signal.SIGHUP])
     command.signal(signal.SIGHUP)

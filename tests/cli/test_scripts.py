@@ -27,24 +27,40 @@ def test_a_deadlock_is_reported_with_each_ranks_file_and_line(shell, machines):
         assert f"rank 1  recv()  {path}, line 7  dist.recv(torch.zeros(1), 0)" in output
 
 
-def test_a_script_may_reach_torch_first_through_a_module_of_ours(shell):
+def test_being_watched_changes_nothing_that_a_script_can_see(shell):
+    shell.write("resource.py", "WHOSE = 'mine'")
     shell.write(
-        "first.py",
-        "import nbaccel._runtime.torch_compat, threading\nprint(threading.active_count())",
+        "plain.py",
+        """
+        import collections, multiprocessing, resource, sys, threading
+        Row = collections.namedtuple("Row", "value")
+        if __name__ == "__main__":
+            import nbaccel._runtime.torch_compat
+            assert "nbaccel._worker.script_monitor" in sys.modules
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                row = pool.apply_async(Row, [1]).get(60)
+            [thread.join() for thread in threading.enumerate()[1:]]
+            print(row, resource.WHOSE)
+        """,
     )
-    assert shell.run("launch --cpu first.py") == "2\n"
+    assert shell.run("launch --cpu plain.py") == "Row(value=1) mine\n"
 
 
-def test_a_slow_rank_is_no_deadlock_and_groups_end_after_the_scripts_exit_handlers(shell):
+def test_a_late_thread_is_no_deadlock_and_groups_end_after_the_scripts_exit_handlers(shell):
     shell.write(
         "slow.py",
         """
-        import atexit, time
+        import atexit, threading, time
         atexit.register(lambda: print("last", dist.is_initialized()))
         import torch, torch.distributed as dist
         dist.init_process_group("gloo")
         atexit.register(lambda: (dist.barrier(), print("own", dist.is_initialized())))
-        time.sleep(3 * dist.get_rank())
+        side, x = dist.new_group(), torch.ones(1)
+        if dist.get_rank():
+            dist.broadcast(x, 0, side)
+        else:
+            later = lambda: (time.sleep(3), dist.broadcast(x, 0, side))
+            threading.Thread(target=later, daemon=True).start()
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
         model(torch.ones(2)).sum().backward()
         """,

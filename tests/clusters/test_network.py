@@ -1,4 +1,4 @@
-"""Two machines with a wire of their own between them, made of network namespaces."""
+"""Two machines with a slow wire of their own between them, made of network namespaces."""
 
 import os
 import shutil
@@ -22,6 +22,7 @@ for n in 0 1; do
     ip -n node$n address add 192.0.2.1$n/24 dev wire$n
     ip -n node$n link set wire$n up
     ip -n node$n link set lo up
+    tc -n node$n qdisc add dev wire$n root tbf rate 10mbit burst 32kb latency 100ms
     echo 127.0.0.1 localhost > hosts$n
     echo 127.0.1.1 node$n >> hosts$n
     echo 192.0.2.1$((1 - n)) node$((1 - n)) >> hosts$n
@@ -43,9 +44,9 @@ import torch, torch.distributed as dist
 
 def add():
     dist.init_process_group("gloo")
-    total = torch.tensor(dist.get_rank() + 1)
+    total = torch.full((700_000,), dist.get_rank() + 1)  # seconds on the wire, and no deadlock
     dist.all_reduce(total)
-    print("total", int(total))
+    print("total", int(total[0]))
     dist.destroy_process_group()
 """
 

@@ -53,6 +53,12 @@ def test_a_long_transfer_uses_the_processor_and_is_none():
     assert not is_deadlock({0: waiting(), 1: busy}, {}, 2)
 
 
+def test_a_transfer_over_a_slow_link_is_none_but_polling_the_store_is():
+    for rate, expected in ((100_000, False), (2_000, True)):
+        moving = [replace(each, network_bytes=int(each.time * rate)) for each in waiting()]
+        assert is_deadlock({0: waiting(), 1: moving}, {}, 2) == expected
+
+
 def test_ranks_that_are_all_joining_are_given_longer():
     joining = {rank: waiting("init_process_group") for rank in range(2)}
     assert not is_deadlock(joining, {}, 5)

@@ -144,8 +144,7 @@ def test_programs_are_asked_to_end_and_killed_after_thirty_seconds():
     assert sent == [(1, signal.SIGTERM, 1), (2, signal.SIGTERM, 1), (2, signal.SIGKILL, 31)]
 
 
-@pytest.mark.parametrize(("exit_takes", "stopped_at"), [(10, 10), (1e9, 30)])
-def test_a_program_that_has_raised_is_given_time_for_its_exit_handlers(exit_takes, stopped_at):
-    machine = Machine([Plan("raises", exit_takes=exit_takes), FOR_EVER], programs=True)
+def test_a_program_that_has_raised_is_left_to_run_its_exit_handlers():
+    machine = Machine([Plan("raises", exit_takes=100), Plan("waits")], programs=True)
     assert machine.run().rank == 0
-    assert round(machine.hosts[0].signals[0][2]) == stopped_at
+    assert [(rank, round(at)) for rank, _, at in machine.hosts[0].signals] == [(1, 100)]

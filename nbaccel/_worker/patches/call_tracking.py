@@ -41,6 +41,7 @@ callers: set[int] = set()
 """The threads that have made a distributed call."""
 awaiting_p2p: set[int] = set()
 """The threads that now wait for a send or a receive."""
+awaiting_with_timeout: set[int] = set()
 calls_of_ended_groups: dict[Channel, int] = {}
 captures: set[int] = set()
 """The CUDA graphs being captured, which a look at the device from another thread would spoil."""
@@ -154,9 +155,12 @@ def _end_capture(method: Any, graph: object, /) -> None:
 def _await_work(method: Any, work: dist.Work, /, *args: Any, **kwargs: Any) -> Any:
     if (issued := _unawaited.pop(id(work), None)) and issued.is_p2p:
         awaiting_p2p.add(threading.get_ident())
+    if any((*args, *kwargs.values())):
+        awaiting_with_timeout.add(threading.get_ident())
     try:
         return method(work, *args, **kwargs)
     finally:
+        awaiting_with_timeout.discard(threading.get_ident())
         awaiting_p2p.discard(threading.get_ident())
 
 
