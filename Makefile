@@ -9,7 +9,8 @@ READY := $(VENV)/.ready
 demo: $(READY)  ## Run the quickstart notebook in a real kernel, and show its output
 	$(BIN)/python -m tests.support.notebooks notebooks/quickstart.ipynb
 
-test: $(READY)
+test: $(READY)  ## Compiles first: where Python writes no bytecode, each process would do it again
+	$(BIN)/python -m compileall -q nbaccel
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lab: $(READY)

@@ -5,7 +5,6 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from types import FrameType
 from weakref import WeakSet
 
 import torch
@@ -31,6 +30,14 @@ _MAY_WAIT = tuple(
 _rank_threads: WeakSet[threading.Thread] = WeakSet()
 
 
+_Stacks = dict[int, tuple[tuple[Frame, ...], int]]
+
+
+def _stacks() -> _Stacks:
+    """Each thread's stack and instruction. A frame that was kept would keep its tensors alive."""
+    return {i: (sources.stack(top), top.f_lasti) for i, top in sys._current_frames().items()}
+
+
 class Prober:
     def __init__(
         self, thread: threading.Thread, native_id: int, trusts_daemons: bool = False
@@ -46,10 +53,9 @@ class Prober:
     def snapshot(
         self, device: torch.device, interrupted: bool, draining: bool, thorough: bool
     ) -> Snapshot:
-        frames = sys._current_frames()
-        top = frames.get(self._thread.ident or 0)
-        stack = () if draining else sources.stack(top)[1:]  # less the bootstrap
-        instruction = top.f_lasti if top and stack else 0
+        stacks_now = _stacks()
+        stack, instruction = stacks_now.get(self._thread.ident or 0, ((), 0))
+        stack = () if draining else stack[1:]  # less the bootstrap
         computes = threads.wants_processor(self._native_id)
         started, finished = collective_counts()
         calls = device_queue.calls()
@@ -66,7 +72,7 @@ class Prober:
             stack,
             sources.collect(frame.filename for each in stacks for frame in each),
             in_collective=waits and not computes,
-            progress=(started, finished, regrouping.calls_made(), instruction),
+            progress=(started, finished, regrouping.calls_made(), instruction if stack else 0),
             disk_reads=threads.disk_reads(),
             network_bytes=transferred,
             unsure=is_resending or self._thread.ident in call_tracking.awaiting_with_timeout,
@@ -78,7 +84,7 @@ class Prober:
             in_order=on_device is not None
             and all(call_tracking.runs_in_order(each.created_ns) for each in on_device[:1]),
             connecting=connecting,
-            has_helpers=any(self._helpers(frames)),
+            has_helpers=any(self._helpers(stacks_now)),
             backend_error=device_queue.backend_error(),
             interrupted=interrupted,
         )
@@ -99,11 +105,11 @@ class Prober:
             self._finished = calls
         return found
 
-    def _helpers(self, frames: dict[int, FrameType]) -> Iterator[threading.Thread]:
+    def _helpers(self, stacks: _Stacks) -> Iterator[threading.Thread]:
         """The user's other threads that may yet make the call which the ranks wait for."""
         awaits_p2p = self._thread.ident in call_tracking.awaiting_p2p
         for thread in threading.enumerate():
-            stack = sources.stack(frames.get(thread.ident or 0))
+            stack, _ = stacks.get(thread.ident or 0, ((), 0))
             # Where the ranks are threads, the main thread only waits for them.
             is_ours = thread in _rank_threads or thread is threading.main_thread()
             if is_ours or not stack or _waits(stack[-1], False):

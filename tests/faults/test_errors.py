@@ -225,10 +225,16 @@ def test_a_slow_rank_gets_a_note_and_no_error(kernel, on_ranks, tmp_path):
         accelerator.wait_for_everyone()
         print(dist.group.WORLD._get_backend(torch.device("cpu")).options._timeout.days)
     """
-    cell = kernel.start(on_ranks(body))
-    kernel.follow(cell, until=lambda cell: "rank 0 waiting for rank 1" in cell.text)
-    (tmp_path / "go").touch()
-    assert kernel.follow(cell).error is None
+    # The ten seconds are tested on a fake clock.
+    kernel.run("import unittest.mock as mock, nbaccel._job.waits as waits")
+    kernel.run("sooner = mock.patch.object(waits, '_SLOW_AFTER', 2); sooner.start()")
+    try:
+        cell = kernel.start(on_ranks(body))
+        kernel.follow(cell, until=lambda cell: "rank 0 waiting for rank 1" in cell.text)
+        (tmp_path / "go").touch()
+        assert kernel.follow(cell).error is None
+    finally:
+        kernel.run("sooner.stop()")
     assert cell.text.split() == ["7"]
 
 

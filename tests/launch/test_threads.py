@@ -1,11 +1,16 @@
 """What a rank reads of its own process."""
 
+import gc
 import socket
 import sys
+import threading
+import weakref
 
 import pytest
+import torch
 
 from nbaccel._worker import threads
+from nbaccel._worker.probing import Prober
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's TCP_INFO")
@@ -20,3 +25,20 @@ def test_network_use_counts_what_both_ends_of_a_connection_carry():
             sender.recv(1)
             after, is_resending = threads.network_use()
     assert after - before == pytest.approx(60_000, abs=5_000) and not is_resending
+
+
+def test_looking_at_a_rank_keeps_none_of_its_tensors_alive():
+    prober = Prober(threading.current_thread(), threading.get_native_id())
+    look = threading.Thread(target=prober.snapshot, args=(torch.device("cpu"), False, False, False))
+
+    def step():
+        activations = torch.ones(1)
+        look.start()
+        look.join()
+        return weakref.ref(activations)
+
+    gc.disable()
+    try:
+        assert step()() is None
+    finally:
+        gc.enable()
