@@ -1,6 +1,7 @@
 """`make gpu`: runs the `gpu` tests and a short benchmark in this Python, and says what ran."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -42,6 +43,9 @@ def outcomes(report):
             verdict = f"skipped: {skipped.get('message')}"
         if case.find("failure") is not None or case.find("error") is not None:
             verdict = f"FAILED: {case.get('name')}"
+        if (error := case.find("error[@message='collection failure']")) is not None:
+            lacking = re.search(r"No module named '(?!nbaccel|tests)(\w+)", error.text)
+            verdict = f"skipped: needs {lacking[1]}" if lacking else verdict
         if case.get("name"):
             found[case.get("classname").removeprefix("tests.") or case.get("name"), verdict] += [1]
     return [(where, len(cases), verdict) for (where, verdict), cases in sorted(found.items())]
@@ -61,13 +65,19 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
         options = ["-m", "gpu", "-n", str(workers), "--dist", "loadfile", "-q", "--tb=short"]
+        options += ["--continue-on-collection-errors"]
+        options += [
+            f"--ignore={path}"
+            for path in Path("tests").rglob("test_*.py")
+            if "mark.gpu" not in path.read_text()
+        ]
         status = run(
             ["-m", "pytest", *options, f"--junitxml={report}", *sys.argv[1:]], TESTS_SECONDS
         )
         rows = outcomes(report)
     if status is None:
         rows.append(("the other tests", "", f"FAILED: not reached in {TESTS_SECONDS} s"))
-    elif status:
+    elif status not in (0, 1) or not rows:  # with 1, the rows say what failed
         rows.append(("pytest", "", f"FAILED: exit status {status}"))
     if sys.argv[1:] or find_spec("accelerate") is None:
         verdict = "skipped: " + ("ARGS was given" if sys.argv[1:] else "needs accelerate")
