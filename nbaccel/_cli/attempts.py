@@ -4,7 +4,7 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import click
 
@@ -45,7 +45,7 @@ class Program:
     start: Callable[[Meeting, int, str], Host]
     """Given the meeting, the restarts so far, and words that name this machine."""
     processes: int
-    open_port: OpenPort = field(default=_open_store)
+    open_port: OpenPort = _open_store
     """On machine 0, provides the port at which the ranks of an attempt meet."""
 
 
@@ -102,12 +102,14 @@ class _Launcher:
         is_main = status.number == 0
         with self._program.open_port(status, restarts) if is_main else nullcontext() as port:
             status.post(ports={str(restarts): port})
-            self._until(lambda: str(restarts) in status.records[0].get("ports", ()))
+            self._until(
+                lambda: str(restarts) in status.records[0].get("ports", ()) or peers.failures()
+            )
             if not peers.failures():
                 self._run(status.records[0]["ports"][str(restarts)], restarts)
             self._take_signals(RankGroup([]))
             peers.finish()
-            self._until(peers.is_settled, despite_failures=True)
+            self._until(peers.is_settled)
         failures = peers.failures()
         first = cause(failures)
         self.exit_status = first.status if first else 0
@@ -137,8 +139,8 @@ class _Launcher:
                         if noted and not was_noted:
                             _say(str(event.note))
 
-    def _until(self, condition: Callable[[], bool], despite_failures: bool = False) -> None:
-        while not (condition() or (self._peers.failures() and not despite_failures)):
+    def _until(self, condition: Callable[[], object]) -> None:
+        while not condition():
             self._take_signals(RankGroup([]))
             time.sleep(_POLL)
 

@@ -10,7 +10,7 @@ from nbaccel._host.local import LocalHost
 from nbaccel._host.plan import Plan
 from nbaccel._job.group import RankGroup, Steps
 from nbaccel._job.peers import Peers
-from nbaccel._protocol.messages import Done, Stop, Task
+from nbaccel._protocol.messages import Stop, Task
 from nbaccel._rendezvous import nodes
 from nbaccel._runtime import logs
 from nbaccel._serialization.shared_objects import SharedObjects
@@ -52,14 +52,11 @@ class WorkerGroup(RankGroup):
         self.begin(dict.fromkeys(self.ranks, _WhoAreYou()))
         while self.busy and all(state.alive for state in self.states):
             self.receive(0.1)
-        if len(numbers := self._values(self.ranks)) == len(self.states):
+        if len(numbers := self.values(self.ranks)) == len(self.states):
             self.host.renumber(numbers)
             for state in self.states:
                 state.rank = numbers[state.rank]
             self.states.sort(key=lambda state: state.rank)
-
-    def _values(self, ranks: list[int]) -> dict[int, Any]:
-        return {r: done.value for r in ranks if isinstance(done := self[r].outcome, Done)}
 
     def ask_quietly(self, task: Task, seconds: float) -> dict[int, Any]:
         """The answers of those ranks that are free and quick. It needs no cell to show in."""
@@ -67,7 +64,7 @@ class WorkerGroup(RankGroup):
         asked = self.free_ranks
         self.begin(dict.fromkeys(asked, task))
         self._wait_unseen(seconds, lambda: not any(self[rank].busy for rank in asked))
-        return self._values(asked)
+        return self.values(asked)
 
     def _wait_unseen(self, seconds: float, until: Callable[[], bool]) -> None:
         for pause in self.wait(seconds, until):

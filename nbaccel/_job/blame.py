@@ -15,12 +15,8 @@ from nbaccel.errors import DeadlockError, NbaccelError, RankError
 
 def causes(states: Sequence[RankState]) -> list[RankState]:
     """The ranks that failed or died for reasons of their own, the earliest first."""
-    own = (s for s in states if _has_crashed(s) or (s.failure and not s.failure.echo))
+    own = (s for s in states if s.has_crashed or (s.failure and not s.failure.echo))
     return sorted(own, key=_when)
-
-
-def _has_crashed(state: RankState) -> bool:
-    return state.death is not None and not (state.failure and state.failure.exiting)
 
 
 def _when(state: RankState) -> float:

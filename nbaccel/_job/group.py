@@ -4,13 +4,13 @@ import logging
 import signal
 import time
 from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from nbaccel._host.base import Host
 from nbaccel._job.diagnosis import Place
 from nbaccel._job.events import FromRank, JobEvent, Question
 from nbaccel._job.rank_state import RankState
-from nbaccel._protocol.messages import Drawn, Probe, Release, Reply, RunTask, Snapshot, Task
+from nbaccel._protocol.messages import Done, Drawn, Probe, Release, Reply, RunTask, Snapshot, Task
 from nbaccel._runtime.events import ClearOutput, Display, Event
 from nbaccel._serialization.shared_objects import SharedObjects
 
@@ -56,6 +56,10 @@ class RankGroup:
     @property
     def free_ranks(self) -> list[int]:
         return [state.rank for state in self.states if state.alive and not state.busy]
+
+    def values(self, ranks: Iterable[int]) -> dict[int, Any]:
+        """What those of `ranks` that have finished their tasks returned."""
+        return {r: done.value for r in ranks if isinstance(done := self[r].outcome, Done)}
 
     def interrupt(self) -> None:
         self.interrupts += 1

@@ -75,7 +75,7 @@ class Job:
                 raise self.error
             finally:
                 self.error = None  # or it and its traceback would keep each other alive
-        return {s.rank: s.outcome.value for s in self._states if isinstance(s.outcome, Done)}
+        return self._group.values(state.rank for state in self._states)
 
     def _run(self, timeout: float | None, peer_patience: float, in_step: bool) -> Steps[None]:
         self.error = yield from self._watch(timeout)

@@ -45,6 +45,11 @@ class RankState:
         return self.outcome if isinstance(self.outcome, Failed) else None
 
     @property
+    def has_crashed(self) -> bool:
+        """Whether it has died, other than as a program that exits on its own error."""
+        return self.death is not None and not (self.failure and self.failure.exiting)
+
+    @property
     def queue(self) -> Queue:
         """What its device has been given, as far as the other ranks can count on it."""
         if not self.busy:
@@ -56,7 +61,7 @@ class RankState:
     @property
     def place(self) -> Place:
         """Where it was last seen."""
-        if self.death and not (self.failure and self.failure.exiting):
+        if self.has_crashed:
             return Gone("has died")
         if isinstance(self.outcome, Failed):
             return self.outcome.stack

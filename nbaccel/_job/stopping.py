@@ -9,7 +9,7 @@ from nbaccel._job.pairing import Queue
 from nbaccel._job.rank_state import RankState
 from nbaccel._protocol.messages import Interrupt
 
-GRACE = 30.0
+_GRACE = 30.0
 """Seconds between signalling processes to end and killing them."""
 _UNWINDING = 1.2
 """How long after a failure or an interrupt the cell ends, whatever the ranks do."""
@@ -49,7 +49,7 @@ def terminate(group: RankGroup, number: int, children: bool) -> Steps[None]:
     """Signal the processes, and kill those that outlast their grace or the user's patience."""
     group.signal(group.busy, number, children)
     if not group.interrupts:
-        yield from group.wait(GRACE, lambda: not group.busy)
+        yield from group.wait(_GRACE, lambda: not group.busy)
     yield from group.kill_busy_ranks()
 
 

@@ -78,7 +78,7 @@ class _Worker:
         # These belong to the fork server: a temporary folder that an import made, say.
         for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
             finalizer.atexit = False
-        self._channels = [Channel(Descriptor(index[0])) for index in wiring.lines]
+        self._channels = [Channel(Descriptor(ends[0])) for ends in wiring.lines]
         self._setup: Setup = self._channels[0].receive()
         self._ranks: list[Rank] = []
 
@@ -111,9 +111,8 @@ class _Worker:
         process_state.apply_randomness(self._setup.randomness, device)
         rank = Rank(self._channels[index], place, device, module, self._setup.process_state)
         self._ranks.append(rank)
-        overrides.apply(
-            self._setup.process_state.overrides, {}
-        )  # last, since it runs the user's code
+        # Last, since it runs the user's code.
+        overrides.apply(self._setup.process_state.overrides, {})
         rank.serve()
 
     def _rank(self) -> Rank:

@@ -79,7 +79,7 @@ class Rank:
         self._drawn = threading.Event()
 
     def serve(self) -> None:
-        """RunTask tasks until told to stop."""
+        """Run tasks until told to stop."""
         _thread.rank = self
         threading.Thread(target=self._listen, name="nbaccel control", daemon=True).start()
         self._channel.send(Ready())
