@@ -75,6 +75,8 @@ class Accelerator(Process):
         dynamo_plugin: The same, in more detail.
         step_scheduler_once_per_update: In a loader's loop, advance a prepared scheduler once for
             each update, and not once for each rank.
+        restore_loader_position: If false, `load_state` leaves loaders as they are, as Accelerate's
+            does. That suits a script that skips batches by hand or counts its epoch from its steps.
         **unsupported: Accelerate's other arguments, which are refused by name.
     """
 
@@ -99,6 +101,7 @@ class Accelerator(Process):
         dynamo_backend: Any = None,
         dynamo_plugin: Any = None,
         step_scheduler_once_per_update: bool = False,
+        restore_loader_position: bool | None = None,
         **unsupported: Any,
     ) -> None:
         given = dict(locals())

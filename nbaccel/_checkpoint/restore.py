@@ -66,7 +66,8 @@ class Restore:
         # A run that trains nothing has no use for a half-finished update.
         if self._run.optimizers and "accumulation" in self._saved:
             yield partial(self._run.accumulation.load_state_dict, self._optional("accumulation"))
-        for number, loader in enumerate(self._run.loaders[: self._count("loader")]):
+        loaders = self._run.loaders if self._run.strategy.settings.restore_loader_position else []
+        for number, loader in enumerate(loaders[: self._count("loader")]):
             yield partial(loader.load_state_dict, self._get("loader", number))
         yield from self._random()
 

@@ -147,6 +147,7 @@ SETTINGS: Mapping[str, Reader] = {
     "rdzv_timeout": integer(1, 10**7),
     "max_restarts": integer(0),
     "debug": flag,
+    "restore_loader_position": flag,
 }
 
 

@@ -43,6 +43,8 @@ class Settings:
     gave. Those bind even at their defaults."""
     share_gpus: bool = False
     """Allow more ranks than GPUs, to rehearse a larger job."""
+    restore_loader_position: bool = True
+    """Whether `load_state` puts loaders back where they were. Accelerate's does not."""
 
     @property
     def processes_per_machine(self) -> int | None:

@@ -15,6 +15,20 @@ class Step(NamedTuple):
     """How many ranks have a batch at this step, if not all."""
 
 
+@dataclass
+class Uses:
+    """At which of a loop's batches something was done. They are numbered from 1."""
+
+    first: int = 0
+    latest: int = 0
+    batches: int = 0
+    """At how many."""
+
+    def note(self, batch: int) -> None:
+        self.batches += batch != self.latest
+        self.first, self.latest = self.first or batch, batch
+
+
 @dataclass(eq=False)
 class Loop:
     """One pass over a loader."""
@@ -29,6 +43,7 @@ class Loop:
     time: int = 0
     """The value of `Loops.time` at its latest batch."""
     was_gathered: bool = False
+    trained: Uses = field(default_factory=Uses)
 
     @property
     def remaining(self) -> int | None:
@@ -67,6 +82,11 @@ class Loops:
         loop.time = self.time = self.time + 1
         if self.current is not loop:
             self._running = [*(other for other in self._running if other is not loop), loop]
+
+    def note_training(self) -> None:
+        self.training_calls += 1
+        for loop in self._running:
+            loop.trained.note(len(loop.steps))
 
     def leave(self, loop: Loop) -> None:
         loop.running = False

@@ -1,7 +1,6 @@
 """Runs a loader's passes one after another, and decides where each one starts."""
 
 import enum
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -11,8 +10,14 @@ from nbaccel._data.epochs import Epochs
 from nbaccel._data.loops import Loop
 from nbaccel._data.position import Position
 from nbaccel._data.reading import Reader, length_of
+from nbaccel._data.warn import warn
 from nbaccel._runtime import recovery
 from nbaccel._runtime.rng import GlobalStates
+
+_NO_POSITION = (
+    "To resume with no position, as Accelerate does, pass restore_loader_position=False to "
+    "Accelerator or set NBACCEL_RESTORE_LOADER_POSITION=0."
+)
 
 
 class _Phase(enum.Enum):
@@ -51,6 +56,10 @@ class Passes:
         self._checkpoint: _Checkpoint | None = None
         self._training_calls_at_start = loops.here().training_calls
         self._was_loaded = self._ranks_may_differ = False
+        self._lead: int | None = None
+        """The fewest batches that a pass has given before it trained: more under a prefetcher."""
+        self._untrained: int | None = None
+        """How many batches have gone by since a position was resumed, until one trains."""
         recovery.on_failure(self._after_failure)
 
     def set_epoch(self, epoch: int) -> None:
@@ -77,11 +86,10 @@ class Passes:
         yield from self._pass(resumed, (skip or 0) * self.reader.rules.per_round)
         is_empty = self.loop is not None and not self.loop.steps
         if is_empty and resumed and skip is None and not resumed.was_named:
-            warnings.warn(
+            warn(
                 f"This pass is empty: the checkpoint was saved at the last batch of epoch "
                 f"{resumed.epoch}. If your loop counts this pass as the next epoch, it has lost "
-                "one: call `loader.set_epoch(epoch)` before each pass.",
-                stacklevel=3,
+                f"one: call `loader.set_epoch(epoch)` before each pass. {_NO_POSITION}"
             )
 
     def _take_resumed(self, skip: int | None) -> Position | None:
@@ -108,11 +116,16 @@ class Passes:
         loop = Loop(length, reader.interleaved)
         self._phase, self._position, self.loop = _Phase.RUNNING, position, loop
         trained_before = here.training_calls
+        if resumed and position.consumed(reader) and not position.at_end:
+            self._untrained = 0
         try:
             loaded = replay.resume(reader, position) if resumed else reader.read(position.start)
             for batch, step in replay.record(reader, position, loaded, self._feed):
                 here.advance(loop, step)
-                yield batch
+                try:
+                    yield batch
+                finally:
+                    self._after_batch(loop)
             here.completed, is_over, self._checkpoint = loop, True, None
         except BaseException as reason:
             position.is_idle = here.training_calls == trained_before
@@ -128,9 +141,28 @@ class Passes:
                 self._position = None if is_over else self._position
             here.leave(loop)
 
+    def _after_batch(self, loop: Loop) -> None:
+        if self.loop is not loop or self._untrained is None:
+            return
+        if not loop.trained.first:
+            self._untrained += 1
+            return
+        skipped, self._untrained = self._untrained + 1 - (self._lead or 1), None
+        if skipped > 0:
+            warn(
+                f"load_state() put this loader back where it was, and then {skipped} of its "
+                "batches went by with no backward(). If your loop skips the batches that were done "
+                "before the checkpoint, it has skipped twice: leave that to the loader, or to "
+                f"skip_first_batches(). {_NO_POSITION}"
+            )
+
+    def _least_lead(self) -> int | None:
+        present = self.loop and self.loop.trained.first
+        return min(filter(None, (self._lead, present)), default=None)
+
     def _close(self) -> None:
         if self._phase is _Phase.RUNNING and self.loop is not None:
-            self._phase = _Phase.BETWEEN
+            self._phase, self._lead = _Phase.BETWEEN, self._least_lead()
             loops.here().leave(self.loop)
             self._epochs.expect(self._epochs.begun + 1)
 
@@ -181,11 +213,13 @@ class Passes:
             "epoch": self._epochs.number,
             "generators": self._states(),
             "pass": position and position.state_dict(self.reader),
+            "lead": self._least_lead(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.loop, self._was_loaded, self._ranks_may_differ = None, True, False
         self._phase, self._position, self._checkpoint = _Phase.BETWEEN, None, None
+        self._lead, self._untrained = state.get("lead"), None
         self.reader.restart_workers()
         self._epochs.expect(state["epoch"])
         randomness.set_states(replay.generators(self.reader), state["generators"])

@@ -126,7 +126,7 @@ class Accumulation:
                 batches = 1  # The earlier batches of this window had no backward pass.
             window.divisor = batches if counted is None else self._mean(counted) * batches
         self.updates.before_backward(hold=not last)
-        loops.here().training_calls += 1
+        loops.here().note_training()
         recovery.note_step()
         is_one = isinstance(window.divisor, int) and window.divisor == 1
         self._strategy.backward(loss if is_one else loss / window.divisor, last, **kwargs)

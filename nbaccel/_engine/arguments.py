@@ -94,7 +94,11 @@ def settings(given: Mapping[str, Any], plugin: GradientAccumulationPlugin) -> Se
     backend = given["dynamo_backend"]
     if backend is not None and given["dynamo_plugin"] is not None:
         raise ConfigError("Give dynamo_backend or dynamo_plugin, not both.")
+    restores = given["restore_loader_position"]
+    if restores is None and getattr(given["dataloader_config"], "use_stateful_dataloader", False):
+        restores = True  # Accelerate restores such a loader too.
     return resolve(
+        restore_loader_position=restores,
         mixed_precision=_plain(given["mixed_precision"]),
         cpu=given["cpu"] or None,
         gradient_accumulation_steps=steps if plugin.num_steps is None else plugin.num_steps,

@@ -49,7 +49,7 @@ class PreparedOptimizer(Proxy, Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         self.calls += 1
         here = loops.here()
-        here.training_calls += 1
+        here.note_training()
         self.last_loop = here.current
         if self._accumulation.sync_gradients:
             self.updates_made += 1

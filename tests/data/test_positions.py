@@ -1,0 +1,60 @@
+"""Scripts that find their own place after `load_state`, and places that cannot be found again."""
+
+import itertools
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from nbaccel import Accelerator, DataLoaderConfiguration
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def run(folder, save_at=None, skip=0, wrap=iter, **options):
+    """The batches that two epochs train on. Without `save_at`, it resumes."""
+    accelerator, trained = Accelerator(**options), []
+    loader = accelerator.prepare(DataLoader(range(6)))
+    if save_at is None:
+        accelerator.load_state(folder)
+    for epoch in range(2):
+        for step, batch in enumerate(wrap(loader)):
+            if epoch == 0 and step < skip:
+                continue
+            accelerator.backward(torch.ones((), requires_grad=True))
+            trained.append(batch.item())
+            if len(trained) == save_at:
+                accelerator.save_state(folder)
+    return trained
+
+
+@pytest.mark.parametrize(("done", "lost"), [(1, 1), (2, 2), (4, 2)])
+def test_skipping_by_hand_after_a_restored_position_is_warned_of(tmp_path, done, lost):
+    run(tmp_path, save_at=done)
+    with pytest.warns(UserWarning, match=f"{lost} of its batches.*RESTORE_LOADER_POS") as caught:
+        run(tmp_path, skip=done)
+    assert [each.filename for each in caught] == [__file__]
+
+
+def test_a_loop_that_always_takes_two_batches_is_not_taken_for_one_that_skips(tmp_path):
+    def second_of_each_pair(loader):
+        return itertools.islice(loader, 1, None, 2)
+
+    whole = run(tmp_path, save_at=1, wrap=second_of_each_pair)
+    assert run(tmp_path, wrap=second_of_each_pair) == whole[1:]
+
+
+@pytest.mark.parametrize("done", [2, 6])
+def test_with_no_position_a_script_finds_its_own_place(tmp_path, monkeypatch, done):
+    rest = run(tmp_path, save_at=done)[done:]
+    assert run(tmp_path, skip=done, restore_loader_position=False) == rest
+    monkeypatch.setenv("NBACCEL_RESTORE_LOADER_POSITION", "0")
+    assert run(tmp_path, skip=done) == rest
+
+
+def test_an_argument_or_a_stateful_loader_outranks_the_variable(tmp_path, monkeypatch):
+    monkeypatch.setenv("NBACCEL_RESTORE_LOADER_POSITION", "0")
+    rest = run(tmp_path, save_at=2)[2:]
+    stateful = DataLoaderConfiguration(use_stateful_dataloader=True)
+    assert run(tmp_path, dataloader_config=stateful) == rest
+    assert run(tmp_path, restore_loader_position=True) == rest
