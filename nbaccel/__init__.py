@@ -7,5 +7,13 @@ from nbaccel import _exports
 
 __version__ = "0.1.0"
 
+# Scripts reach these after `import accelerate` alone, as in `accelerate.state.is_initialized()`.
+_SUBMODULES = (
+    *("accelerator", "big_modeling", "checkpointing", "data_loader", "errors", "hooks"),
+    *("launchers", "local_sgd", "logging", "optimizer", "parallelism_config", "scheduler"),
+    *("state", "tracking", "utils"),
+)
+_NAMES = _exports.attach(globals(), _SUBMODULES)
+
 # IPython looks these two up by itself.
-__all__ = [name for name in _exports.attach(globals()) if not name.endswith("_ipython_extension")]
+__all__ = [name for name in _NAMES if not name.endswith("_ipython_extension")]

@@ -4,6 +4,7 @@ from nbaccel._display.bar import tqdm as tqdm
 from nbaccel._display.history import history as history
 from nbaccel.accelerator import Accelerator as Accelerator
 from nbaccel.big_modeling import cpu_offload as cpu_offload
+from nbaccel.big_modeling import cpu_offload_with_hook as cpu_offload_with_hook
 from nbaccel.big_modeling import disk_offload as disk_offload
 from nbaccel.big_modeling import dispatch_model as dispatch_model
 from nbaccel.big_modeling import estimate_memory as estimate_memory
@@ -40,6 +41,7 @@ from nbaccel.utils import InitProcessGroupKwargs as InitProcessGroupKwargs
 from nbaccel.utils import ProfileKwargs as ProfileKwargs
 from nbaccel.utils import ProjectConfiguration as ProjectConfiguration
 from nbaccel.utils import find_executable_batch_size as find_executable_batch_size
+from nbaccel.utils import is_rich_available as is_rich_available
 from nbaccel.utils import set_seed as set_seed
 from nbaccel.utils import synchronize_rng_states as synchronize_rng_states
 

@@ -88,9 +88,17 @@ def _smaller(size: int, reduce: Callable[..., int] | None) -> int:
     return smaller
 
 
-def _ran_out(error: Exception) -> bool:
-    is_said = isinstance(error, RuntimeError) and any(sign in str(error) for sign in _SIGNS)
-    return is_said or isinstance(error, torch.OutOfMemoryError | MemoryError)
+def should_reduce_batch_size(exception: Exception) -> bool:
+    """Tell whether an error means that memory ran out.
+
+    Args:
+        exception: The error.
+
+    Returns:
+        Whether `find_executable_batch_size` would try again after it.
+    """
+    is_said = isinstance(exception, RuntimeError) and any(sign in str(exception) for sign in _SIGNS)
+    return is_said or isinstance(exception, torch.OutOfMemoryError | MemoryError)
 
 
 def _attempt(call: Callable[[], Any]) -> Any:
@@ -102,7 +110,7 @@ def _attempt(call: Callable[[], Any]) -> Any:
     try:
         return call()
     except Exception as error:
-        if not _ran_out(error):
+        if not should_reduce_batch_size(error):
             raise
     return _TOO_LARGE
 
@@ -156,7 +164,7 @@ class _Together:
         try:
             return call()
         except Exception as error:
-            if _ran_out(error):
+            if should_reduce_batch_size(error):
                 # The others go on until they need us, so this replica's last step will be whole.
                 device_queue.drain(self._communicator.device)
                 self._store.add("lost", 1)

@@ -1,21 +1,35 @@
 """Takes a package's public names from its `__init__.pyi`, so that they are listed only once."""
 
 import ast
+import sys
+from collections.abc import Collection
 from importlib import import_module
 from typing import Any
 
+from nbaccel import _absent
 
-def attach(namespace: dict[str, Any]) -> dict[str, str]:
-    """Have a package import each name of its stub on first use. Returns the module of each."""
+
+def attach(namespace: dict[str, Any], submodules: Collection[str]) -> dict[str, str]:
+    """Have a package import on first use each name of its stub, and each of `submodules`.
+
+    Returns the module of each name.
+    """
+    package = namespace["__name__"]
     stub = ast.parse(namespace["__spec__"].loader.get_data(namespace["__file__"] + "i"))
-    imports = (node for node in stub.body if isinstance(node, ast.ImportFrom))
-    modules = {alias.name: str(node.module) for node in imports for alias in node.names}
+    modules: dict[str, str] = {}
+    for node in stub.body:
+        if isinstance(node, ast.ImportFrom) and node.module:
+            names = [alias.name for alias in node.names]
+            names = import_module(node.module).__all__ if names == ["*"] else names
+            modules.update(dict.fromkeys(names, node.module))
 
     def load(name: str) -> Any:
-        if name not in modules:
-            raise AttributeError(f"module {namespace['__name__']!r} has no attribute {name!r}")
-        namespace[name] = getattr(import_module(modules[name]), name)
-        return namespace[name]
+        if name in modules:
+            namespace[name] = getattr(import_module(modules[name]), name)
+            return namespace[name]
+        if name in submodules:
+            return import_module(f"{package}.{name}")
+        raise _absent.missing(package, name, sys._getframe(1))
 
     namespace.update(__getattr__=load, __dir__=lambda: sorted({*namespace, *modules}))
     return modules

@@ -1,13 +1,14 @@
 """The collectives that need no `Accelerator` at hand. Every rank must make the same calls."""
 
+import os
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import nn
 
 from nbaccel._engine import seeding
-from nbaccel._runtime import collectives, nested, wrappers
+from nbaccel._runtime import collectives, nested, topology, torch_compat, wrappers
 from nbaccel._strategies.registry import communicator
 from nbaccel.errors import ConfigError
 
@@ -130,6 +131,49 @@ def synchronize_rng_states(
     if "generator" in names and generator is None:
         raise ConfigError('rng_types has "generator", so pass the `generator` to synchronize.')
     seeding.synchronize(communicator(), names, generator)
+
+
+def synchronize_rng_state(rng_type: str, generator: torch.Generator | None = None) -> None:
+    """`synchronize_rng_states` for one generator. Every rank must call it.
+
+    Args:
+        rng_type: Which one, such as `"torch"`.
+        generator: The one that `"generator"` stands for.
+    """
+    synchronize_rng_states([rng_type], generator)
+
+
+def save(
+    obj: Any,
+    f: str | os.PathLike[str] | BinaryIO,
+    save_on_each_node: bool = False,
+    safe_serialization: bool = False,
+) -> None:
+    """Write an object to a file on rank 0, as `Accelerator.save` does. No rank waits.
+
+    Args:
+        obj: What `torch.save` takes.
+        f: A path or an open binary file.
+        save_on_each_node: Write on the first rank of each machine.
+        safe_serialization: Write safetensors, for which `obj` must be a dict of tensors.
+    """
+    from nbaccel._checkpoint import export
+
+    me = topology.current()
+    if (me.local_rank if save_on_each_node else me.rank) == 0:
+        export.save(obj, f, safe=safe_serialization)
+
+
+def is_compiled_module(module: nn.Module) -> bool:
+    """Tell whether a model is the wrapper that `torch.compile` returns.
+
+    Args:
+        module: A model. `prepare` compiles in place, and makes no such wrapper.
+
+    Returns:
+        Whether the model itself is inside it.
+    """
+    return torch_compat.uncompiled(module) is not module
 
 
 def extract_model_from_parallel(

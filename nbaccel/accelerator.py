@@ -129,8 +129,8 @@ class Accelerator(Process):
         self._strategy = kind(
             Context(settings, communicator, self._handlers, plugin, dynamo_plugin)
         )
-        self.state = AcceleratorState._of(self._strategy)
         self.gradient_state = Accumulation(self._strategy, accumulating)
+        self.state = AcceleratorState._of(self._strategy, self.gradient_state)
         self._run = TrainingState(self._strategy, self.gradient_state, self.project_configuration)
         self._registry = PreparedRegistry(self._run)
 
@@ -219,6 +219,11 @@ class Accelerator(Process):
         return self.dataloader_config.non_blocking
 
     @property
+    def use_stateful_dataloader(self) -> bool:
+        """That setting of `dataloader_config`. Prepared loaders have a `state_dict` either way."""
+        return self.dataloader_config.use_stateful_dataloader
+
+    @property
     def even_batches(self) -> bool:
         """Whether loaders pad an epoch, so that ranks take equally many steps. Assignable."""
         return self.dataloader_config.even_batches
@@ -241,6 +246,32 @@ class Accelerator(Process):
     def save_iteration(self) -> int:
         """The number of the next automatically named checkpoint."""
         return self.project_configuration.iteration
+
+    @property
+    def deepspeed_plugin(self) -> Any:
+        """The `DeepSpeedPlugin` in force, or `None`."""
+        return self.state.deepspeed_plugin
+
+    @property
+    def is_fsdp2(self) -> bool:
+        """Whether FSDP is in force. It is always FSDP2, whatever `fsdp_version` says."""
+        return self.state.is_fsdp2
+
+    @property
+    def multi_device(self) -> bool:
+        """Whether several ranks have a GPU each, and train with DDP."""
+        return self.distributed_type in options.MULTI_DEVICE
+
+    @property
+    def should_save_model(self) -> bool:
+        """Whether this is the first rank of its machine."""
+        return self.is_local_main_process
+
+    @property
+    def parallelism_config(self) -> None:
+        """Always `None`, as `torch_device_mesh` is: every rank is data parallel."""
+
+    torch_device_mesh = parallelism_config
 
     # Preparing
 
@@ -353,6 +384,17 @@ class Accelerator(Process):
         """
         return wrappers.unwrap(model, keep_compiled=keep_torch_compile)
 
+    def verify_device_map(self, model: nn.Module) -> bool:
+        """Tell whether a model was placed part by part. Any rank may call it alone.
+
+        Args:
+            model: A model, prepared or not.
+
+        Returns:
+            Whether it, or a module in it, has a device map with more than one entry.
+        """
+        return any(len(getattr(each, "hf_device_map", None) or ()) > 1 for each in model.modules())
+
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
         """A loader without its first batches. Every rank must skip equally many.
 
@@ -462,6 +504,25 @@ class Accelerator(Process):
     @sync_gradients.setter
     def sync_gradients(self, value: bool) -> None:
         self.gradient_state.sync_gradients = value
+
+    @property
+    def step(self) -> int:
+        """How many batches `accumulate` has counted since a loader last ended.
+
+        Assigning a multiple of `gradient_accumulation_steps` drops a half-finished update.
+        """
+        return self.gradient_state.step
+
+    @step.setter
+    def step(self, step: int) -> None:
+        if step != self.step and step % self.gradient_accumulation_steps:
+            raise ConfigError(
+                f"accelerator.step={step} is in the middle of an update. Assign a multiple of "
+                "gradient_accumulation_steps, or let load_state restore it."
+            )
+        if step != self.step and not self.sync_gradients:
+            self.gradient_state.discard()
+        self.gradient_state.step = step
 
     @property
     def optimizer_step_was_skipped(self) -> bool:

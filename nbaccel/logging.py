@@ -1,5 +1,6 @@
 """A logger that speaks on rank 0 only, unless told otherwise."""
 
+import functools
 import logging
 import os
 import sys
@@ -7,7 +8,16 @@ from typing import Any
 
 from nbaccel._runtime import topology
 
-__all__ = ["MultiProcessAdapter", "get_logger"]
+__all__ = [
+    "MultiProcessAdapter",
+    "get_logger",
+    "get_verbosity",
+    "set_verbosity",
+    "set_verbosity_debug",
+    "set_verbosity_error",
+    "set_verbosity_info",
+    "set_verbosity_warning",
+]
 
 # Python 3.10 counts the frame of `LoggerAdapter.log` too.
 _OWN_FRAMES = 1 if sys.version_info >= (3, 11) else 2
@@ -66,3 +76,28 @@ def get_logger(name: str, log_level: str | None = None) -> MultiProcessAdapter:
     if level := log_level or os.environ.get("NBACCEL_LOG_LEVEL"):
         logger.setLevel(level.upper())
     return MultiProcessAdapter(logger)
+
+
+def get_verbosity() -> int:
+    """Ask how much nbaccel's own loggers say.
+
+    Returns:
+        A level, such as `logging.WARNING`.
+    """
+    return logging.getLogger("nbaccel").getEffectiveLevel()
+
+
+def set_verbosity(verbosity: int | str) -> None:
+    """Set how much nbaccel's own loggers say. `set_verbosity_info()` and its like are short forms.
+
+    Args:
+        verbosity: A level, such as `logging.INFO` or `"info"`.
+    """
+    level = verbosity.upper() if isinstance(verbosity, str) else verbosity
+    logging.getLogger("nbaccel").setLevel(level)
+
+
+set_verbosity_debug = functools.partial(set_verbosity, logging.DEBUG)
+set_verbosity_info = functools.partial(set_verbosity, logging.INFO)
+set_verbosity_warning = functools.partial(set_verbosity, logging.WARNING)
+set_verbosity_error = functools.partial(set_verbosity, logging.ERROR)

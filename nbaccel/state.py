@@ -1,17 +1,44 @@
 """Who this process is among the ranks, for code that has no `Accelerator` at hand."""
 
 import functools
+import threading
+import weakref
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
+from nbaccel import _absent
 from nbaccel._config.resolve import resolve
+from nbaccel._engine.accumulation import Accumulation
 from nbaccel._engine.process import Process
 from nbaccel._engine.strategy import Strategy
+from nbaccel._runtime import devices
 from nbaccel._strategies import registry
 from nbaccel.utils import DistributedType, InitProcessGroupKwargs
 
-__all__ = ["AcceleratorState", "DistributedType", "PartialState"]
+__all__ = ["AcceleratorState", "DistributedType", "GradientState", "PartialState", "is_initialized"]
+_absent.explain(globals())
+
+
+class _Newest(threading.local):
+    """What this rank's newest `Accelerator` has, for code that is given none."""
+
+    state: "AcceleratorState | None" = None
+    accumulation: "weakref.ref[Accumulation] | None" = None
+    """Weak, since it holds the prepared models."""
+
+
+_newest = _Newest()
+
+
+def is_initialized() -> bool:
+    """Ask whether `AcceleratorState()` has an `Accelerator` to describe.
+
+    Returns:
+        Whether this rank has built one.
+    """
+    return _newest.state is not None
 
 
 class PartialState(Process):
@@ -25,15 +52,33 @@ class PartialState(Process):
         **kwargs: `backend` and `timeout`, for the process group if none exists yet.
     """
 
+    initialized = True
+
     def __init__(self, cpu: bool = False, **kwargs: Any) -> None:
         self._arguments = {"cpu": cpu, **kwargs}
         settings = resolve(cpu=cpu or None)
         kind = registry.choose(settings)
         communicator = registry.connect(kind, settings, InitProcessGroupKwargs(**kwargs))
         super().__init__(communicator, kind.distributed_type(communicator))
+        self.debug = settings.debug
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(PartialState, **self._arguments), ()
+
+    @property
+    def backend(self) -> str | None:
+        """What carries the device's tensors, such as `"nccl"`. `None` for a lone process."""
+        return self._communicator.backend
+
+    @property
+    def default_device(self) -> torch.device:
+        """The kind of device that this machine has, whatever `cpu` says."""
+        return torch.device(devices.detect().type)
+
+    @staticmethod
+    def _reset_state(reset_partial_state: bool = False) -> None:
+        """Private in Accelerate too, but notebooks call it before they build an `Accelerator`."""
+        _newest.state = _newest.accumulation = None
 
     def destroy_process_group(self) -> None:
         """Close the process groups, if any. Every rank must call it."""
@@ -56,6 +101,8 @@ class PartialState(Process):
 class AcceleratorState(PartialState):
     """What `Accelerator.state` is: a `PartialState` that also knows how that accelerator trains.
 
+    With no arguments it describes this rank's newest `Accelerator`, if there is one.
+
     Args:
         mixed_precision: By default from the launcher, the environment or the config file.
         cpu: Use the CPU even where there are accelerators.
@@ -65,26 +112,59 @@ class AcceleratorState(PartialState):
     fsdp_plugin: Any = None
     deepspeed_plugin: Any = None
     dynamo_plugin: Any = None
+    parallelism_config: None = None
+    device_mesh: None = None
 
     def __init__(self, mixed_precision: str | None = None, cpu: bool = False) -> None:
-        super().__init__(cpu)
-        self.mixed_precision = resolve(mixed_precision=mixed_precision).mixed_precision
+        if _newest.state is not None and mixed_precision is None and not cpu:
+            self.__dict__ = vars(_newest.state)
+        else:
+            super().__init__(cpu)
+            self.mixed_precision = resolve(mixed_precision=mixed_precision).mixed_precision
 
     @classmethod
-    def _of(cls, strategy: Strategy) -> "AcceleratorState":
+    def _of(cls, strategy: Strategy, accumulation: Accumulation) -> "AcceleratorState":
         state, communicator = cls.__new__(cls), strategy.communicator
         Process.__init__(state, communicator, strategy.distributed_type(communicator))
         state._arguments = {"cpu": strategy.settings.cpu}
+        state.debug = strategy.settings.debug
         state.mixed_precision = strategy.settings.mixed_precision
         state.dynamo_plugin = strategy.context.dynamo_plugin
         if strategy.settings.strategy is not None:
             # A strategy that completes the user's plugin, or builds one, keeps it as `plugin`.
             plugin = getattr(strategy, "plugin", strategy.context.plugin)
             setattr(state, f"{strategy.settings.strategy}_plugin", plugin)
+        _newest.state, _newest.accumulation = state, weakref.ref(accumulation)
         return state
+
+    @property
+    def is_fsdp2(self) -> bool:
+        """Whether FSDP is in force. It is always FSDP2, whatever `fsdp_version` says."""
+        return self.distributed_type is DistributedType.FSDP
 
     def __reduce__(self) -> tuple[Any, ...]:
         return AcceleratorState, (self.mixed_precision, self._arguments["cpu"])
 
     def _facts(self) -> dict[str, Any]:
         return {**super()._facts(), "Mixed precision type": self.mixed_precision}
+
+
+def _followed(name: str, otherwise: object) -> Any:
+    def read(_: object) -> Any:
+        accumulation = _newest.accumulation and _newest.accumulation()
+        return otherwise if accumulation is None else getattr(accumulation, name)
+
+    return property(read)
+
+
+class GradientState(_absent.Explained):
+    """Reads the `gradient_state` of whichever `Accelerator` is this rank's newest."""
+
+    initialized = True
+    sync_gradients = _followed("sync_gradients", True)
+    num_steps = _followed("num_steps", 1)
+    sync_with_dataloader = _followed("sync_with_dataloader", True)
+    in_dataloader = _followed("in_dataloader", False)
+    end_of_dataloader = _followed("end_of_dataloader", False)
+
+    _reset_state = staticmethod(PartialState._reset_state)

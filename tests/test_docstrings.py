@@ -8,6 +8,7 @@ import pytest
 import nbaccel
 import nbaccel.logging
 import nbaccel.utils
+from tests.support.reference import FAMILIES
 
 METHODS = {
     name: method
@@ -17,9 +18,9 @@ METHODS = {
 }
 FUNCTIONS = {
     f"{module.__name__}.{name}": value
-    for module in (nbaccel, nbaccel.utils, nbaccel.logging)
+    for module in (nbaccel, nbaccel.utils, nbaccel.logging, nbaccel.state, nbaccel.data_loader)
     for name in module.__all__
-    if inspect.isfunction(value := getattr(module, name))
+    if inspect.isfunction(value := getattr(module, name)) and not FAMILIES.fullmatch(name)
 }
 CLASSES = {
     kind.__name__: kind for kind in (nbaccel.Accelerator, nbaccel.PartialState, nbaccel.LocalSGD)

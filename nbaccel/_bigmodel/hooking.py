@@ -9,7 +9,7 @@ def keep(module: nn.Module, purpose: str, handle: RemovableHandle) -> None:
     vars(module).setdefault(f"_nbaccel_{purpose}_hooks", []).append(handle)
 
 
-def clear(model: nn.Module, purpose: str) -> None:
-    for module in model.modules():
+def clear(model: nn.Module, purpose: str, *, below: bool = True) -> None:
+    for module in model.modules() if below else [model]:
         for handle in vars(module).pop(f"_nbaccel_{purpose}_hooks", ()):
             handle.remove()

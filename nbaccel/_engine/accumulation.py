@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nbaccel._absent import Explained
 from nbaccel._data import loops
 from nbaccel._engine.options import GradientAccumulationPlugin
 from nbaccel._engine.strategy import Strategy
@@ -30,7 +31,7 @@ class _Window:
     """This rank's sum of their weights, if they have any."""
 
 
-class Accumulation:
+class Accumulation(Explained):
     """What `Accelerator.gradient_state` is."""
 
     def __init__(self, strategy: Strategy, plugin: GradientAccumulationPlugin) -> None:
@@ -41,6 +42,8 @@ class Accumulation:
         self._sync_each_batch = plugin.sync_each_batch
         self.sync_gradients = True
         """Whether the present batch ends its window."""
+        self.step = 0
+        """What `Accelerator.step` is."""
         self._window = _Window()
         self._depth = 0
         self._time = loops.here().time
@@ -105,6 +108,7 @@ class Accumulation:
         self._window.batches += 1
         is_last = any(loop.steps[-1].last for loop in feeding)
         self.sync_gradients = is_last or self._window.batches >= self.num_steps
+        self.step = 0 if is_last else self.step + 1
 
     def backward(self, loss: Tensor, weight: float | Tensor | None, **kwargs: Any) -> None:
         counted = None if weight is None else self._checked(weight, loss.dtype)
@@ -194,12 +198,14 @@ class Accumulation:
         is_open = not self.sync_gradients
         return {
             "layout": self._layout(),
+            "step": self.step,
             "window": dict(vars(self._window)) if is_open else None,
             "strategy": self._strategy.state_dict(self.updates.parameters() if is_open else []),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.discard()
+        self.step = state.get("step", 0)
         if state["layout"] != self._layout():
             return  # Each rank's half of a window means nothing to other ranks.
         window = state["window"]

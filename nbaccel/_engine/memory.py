@@ -17,9 +17,19 @@ def release_memory(*objects: Any) -> list[None]:
     """
     count = len(objects)
     del objects
-    gc.collect()
+    clear_device_cache(garbage_collection=True)
+    return [None] * count
+
+
+def clear_device_cache(garbage_collection: bool = False) -> None:
+    """Give the device back the memory that torch keeps for reuse. A rank may call it alone.
+
+    Args:
+        garbage_collection: Run Python's collector first.
+    """
+    if garbage_collection:
+        gc.collect()
     if (device := torch.accelerator.current_accelerator()) is not None:
         module = torch.get_device_module(device)
         if getattr(module, "is_initialized", module.is_available)():
             module.empty_cache()
-    return [None] * count

@@ -1,5 +1,6 @@
 """The option objects that `Accelerator` takes, under Accelerate's names."""
 
+import builtins
 import dataclasses
 import enum
 import os
@@ -17,6 +18,11 @@ class Choice(str, enum.Enum):
     def __str__(self) -> str:
         return str(self.value)
 
+    @classmethod
+    def list(cls) -> builtins.list[str]:
+        """Every value, as for the `choices` of a flag."""
+        return [str(member) for member in cls]
+
 
 class DistributedType(str, enum.Enum):
     """How the job is spread over devices."""
@@ -29,8 +35,25 @@ class DistributedType(str, enum.Enum):
     FSDP = "FSDP"
     DEEPSPEED = "DEEPSPEED"
     XLA = "XLA"
-    # Never in force. Ported scripts compare with it.
+    # Never in force. Ported scripts compare with them.
     MEGATRON_LM = "MEGATRON_LM"
+    MULTI_HPU = "MULTI_HPU"
+    MULTI_MLU = "MULTI_MLU"
+    MULTI_MUSA = "MULTI_MUSA"
+    MULTI_NEURON = "MULTI_NEURON"
+    MULTI_SDAA = "MULTI_SDAA"
+
+
+MULTI_DEVICE = (DistributedType.MULTI_GPU, DistributedType.MULTI_XPU, DistributedType.MULTI_NPU)
+
+
+class PrecisionType(Choice):
+    """The values of `mixed_precision`."""
+
+    NO = "no"
+    FP8 = "fp8"
+    FP16 = "fp16"
+    BF16 = "bf16"
 
 
 class DDPCommunicationHookType(Choice):

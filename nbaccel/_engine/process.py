@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from nbaccel._absent import Explained
 from nbaccel._data import splitting
 from nbaccel._engine.options import DistributedType
 from nbaccel._runtime.communicator import Communicator
@@ -16,7 +17,7 @@ from nbaccel.errors import ConfigError
 Function = Callable[..., Any]
 
 
-class Process:
+class Process(Explained):
     def __init__(self, communicator: Communicator, distributed_type: DistributedType) -> None:
         self._communicator = communicator
         self._distributed_type = distributed_type

@@ -37,6 +37,11 @@ class Communicator(ABC):
         self.topology = topology
         self.device = device
 
+    @property
+    def backend(self) -> str | None:
+        """The name of what carries the device's tensors, if anything does."""
+        return "xla" if self.device.type == "xla" else None
+
     @abstractmethod
     def all_gather(self, tensor: Tensor) -> Tensor:
         """Every rank's `tensor`, stacked along a new first dimension."""
@@ -149,6 +154,13 @@ class TorchCommunicator(Communicator):
         super().__init__(topology, device)
         self._backend, self._timeout = backend, timeout
         groups.make_on_demand(self.world)
+
+    @property
+    def backend(self) -> str:
+        planned = self._backend or groups.backend_for(self.device)
+        config = dist.get_backend_config() if dist.is_initialized() else planned
+        by_device = dict(each.rpartition(":")[::2] for each in config.split(","))
+        return by_device.get(self.device.type, config)
 
     def world(self) -> dist.ProcessGroup:
         """The default group as it is now."""

@@ -1,6 +1,7 @@
 """Unwraps prepared objects, and says what is pickled in their place."""
 
 import operator
+from abc import ABC
 from collections.abc import Callable
 from typing import Any
 
@@ -26,6 +27,16 @@ class Proxy:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return reduce_to(self._nbaccel_wrapped)
+
+
+class PreparedKind(ABC):  # noqa: B024
+    """A subclass stands in `isinstance` for the prepared objects that are registered with it."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError(
+            f"nbaccel's {type(self).__name__} is only for isinstance(). To get one, use "
+            "accelerator.prepare()."
+        )
 
 
 def reduce_to(value: Any) -> tuple[Any, ...]:

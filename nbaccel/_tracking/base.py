@@ -1,10 +1,13 @@
 """What a tracker must provide."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
+
+from nbaccel._runtime import topology
 
 
 class GeneralTracker:
@@ -37,6 +40,24 @@ class GeneralTracker:
 
     def finish(self) -> None:
         """Close it. Called by `end_training`."""
+
+
+def on_main_process(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Have a tracker's method run only on rank 0, unless its `main_process_only` is false.
+
+    Args:
+        function: A method of a `GeneralTracker`.
+
+    Returns:
+        A method that does nothing, and returns `None`, on the other ranks.
+    """
+
+    @functools.wraps(function)
+    def wrapper(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_idle = getattr(self, "main_process_only", False) and topology.current().rank != 0
+        return None if is_idle else function(self, *args, **kwargs)
+
+    return wrapper
 
 
 class LibraryTracker(GeneralTracker):

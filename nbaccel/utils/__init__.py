@@ -1,5 +1,6 @@
 """Helpers at Accelerate's import paths: re-exports only."""
 
+import sys as _sys
 from importlib import import_module as _import_module
 
 from torch.serialization import add_safe_globals as _add_safe_globals
@@ -7,7 +8,17 @@ from torch.serialization import add_safe_globals as _add_safe_globals
 from nbaccel import _exports
 
 # A training loop needs none of these, so they wait for their first use.
-_DEFERRED = ("nbaccel._display.", "nbaccel._tracking.", "nbaccel.utils.modeling")
+_DEFERRED = (
+    *("nbaccel._checkpoint.", "nbaccel._display.", "nbaccel._tracking."),
+    *("nbaccel._helpers.environment", "nbaccel.utils.modeling"),
+)
+# Each of these modules of Accelerate's is another name for this package.
+_ALIASES = (
+    *("ao", "bnb", "constants", "dataclasses", "deepspeed", "environment", "fsdp_utils", "imports"),
+    *("launch", "megatron_lm", "offload", "other", "random", "torch_xla", "tqdm"),
+    *("transformer_engine", "versions"),
+)
+_sys.modules.update({f"{__name__}.{name}": _sys.modules[__name__] for name in _ALIASES})
 
 
 def _publish(name: str, module: str) -> None:
@@ -21,7 +32,7 @@ def _publish(name: str, module: str) -> None:
             _add_safe_globals([(value, f"{module}.{name}")])
 
 
-_MODULES = _exports.attach(globals())
+_MODULES = _exports.attach(globals(), (*_ALIASES, "memory", "modeling", "operations"))
 __all__ = list(_MODULES)
 
 for _name, _module in _MODULES.items():

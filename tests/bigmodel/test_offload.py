@@ -1,5 +1,6 @@
 import copy
 import gc
+import importlib
 import pickle
 import subprocess
 import sys
@@ -253,3 +254,25 @@ def test_a_model_several_times_larger_than_an_enforced_limit_runs(tmp_path, argu
     assert done.stdout.splitlines() == ["offloaded: same output", "resident: no memory"], (
         done.stderr
     )
+
+
+@pytest.mark.parametrize("package", ["accelerate", "nbaccel"])
+def test_models_with_chained_hooks_take_turns_on_the_device(package, other):
+    offload = importlib.import_module(package).cpu_offload_with_hook
+    first, second, x = nn.Linear(2, 3), nn.Linear(3, 1), torch.ones(2)
+    expected = second(first(x))
+    first, hook = offload(first, other)
+    second, last = offload(second, other, prev_module_hook=hook)
+
+    def places():
+        return [model.weight.device.type for model in (first, second)]
+
+    assert places() == ["cpu", "cpu"]
+    middle = first(input=x)
+    assert places() == ["lazy", "cpu"]
+    torch.testing.assert_close(second(middle).cpu(), expected)
+    assert places() == ["cpu", "lazy"]
+    last.offload()
+    last.remove()
+    second(middle.cpu())
+    assert places() == ["cpu", "cpu"]

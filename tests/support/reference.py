@@ -3,16 +3,25 @@
 import enum
 import importlib
 import inspect
+import re
 import textwrap
 from pathlib import Path
 
 PAGE = Path(__file__).parents[2] / "docs" / "api.md"
-MODULES = ("nbaccel", "nbaccel.utils", "nbaccel.logging", "nbaccel.tracking")
+MODULES = (
+    *("nbaccel", "nbaccel.utils", "nbaccel.state", "nbaccel.data_loader", "nbaccel.optimizer"),
+    *("nbaccel.scheduler", "nbaccel.logging", "nbaccel.tracking"),
+)
 INTRODUCTION = """# API reference
 
 These are the public names. `help(name)`, or `name?` in a notebook, gives the whole docstring.
 The magics are in [their own page](magic.md), and so is [the command line](command-line.md).
+
+Three families of Accelerate's names are not listed one by one: the `is_*_available` checks and file
+names such as `WEIGHTS_NAME` in `nbaccel.utils`, and `set_verbosity_info` and its like in
+`nbaccel.logging`.
 """
+FAMILIES = re.compile(r"is_\w+_available|[A-Z_]+_NAME|set_verbosity_\w+")
 
 
 def exported(module):
@@ -53,9 +62,13 @@ def entry(name, value):
 
 def render():
     parts, seen = [INTRODUCTION], []
+
+    def is_new(name, value):
+        return value not in seen and not FAMILIES.fullmatch(name)
+
     for module in map(importlib.import_module, MODULES):
         values = {name: getattr(module, name) for name in sorted(exported(module), key=str.lower)}
-        entries = [entry(name, value) for name, value in values.items() if value not in seen]
+        entries = [entry(name, value) for name, value in values.items() if is_new(name, value)]
         seen += values.values()
         parts.append(f"## `{module.__name__}`\n\n" + "\n".join(entries) + "\n")
     for name in ("Accelerator", "PartialState"):
