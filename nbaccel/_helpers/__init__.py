@@ -1,1 +1,1 @@
-"""What scripts import from `accelerate.utils`, and the rest of nbaccel has no use for."""
+"""Small functions and constants that scripts import from `accelerate.utils`."""

@@ -119,8 +119,12 @@ def _run(command: Command) -> None:
         runpy.run_module(command.target, run_name="__main__", alter_sys=True)
         return
     # runpy would take `__main__` away again before the script's threads and exit handlers run.
-    path = os.path.abspath(command.target)
     main = sys.modules["__main__"] = ModuleType("__main__")
+    run_file(command.target, main)
+
+
+def run_file(file: str, main: ModuleType) -> None:
+    path = os.path.abspath(file)
     loader = SourceFileLoader("__main__", path)
     vars(main).update(__file__=path, __loader__=loader, __builtins__=builtins, __cached__=None)
     exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))

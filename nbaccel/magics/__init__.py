@@ -14,6 +14,7 @@ def load_ipython_extension(shell: Any) -> None:
     shell.register_magics(_commands.Commands(shell))
     if _commands.question_mark_as_help not in shell.input_transformers_cleanup:
         shell.input_transformers_cleanup.append(_commands.question_mark_as_help)
+        shell.set_hook("complete_command", _commands.complete, str_key="%nbaccel")
 
 
 def unload_ipython_extension(shell: Any) -> None:

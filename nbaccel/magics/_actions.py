@@ -7,7 +7,7 @@ from IPython.core.error import UsageError
 from IPython.display import display
 
 from nbaccel._display import surface
-from nbaccel.magics import _control, _options, _status
+from nbaccel.magics import _control, _options, _script, _status
 from nbaccel.magics._session import Code, Session
 
 
@@ -70,6 +70,11 @@ def pull(_shell: Any, options: Namespace) -> None:
         session.pull(names, [rank], as_list=False)
         if rank != first:
             surface.current().note(f"Pulled from rank {rank}, since rank {first} {why}.")
+
+
+def run(_shell: Any, options: Namespace) -> None:
+    session = _control.running()
+    _script.run(options, None if session is None else session.plan)
 
 
 def stacks(_shell: Any, _: Namespace) -> None:

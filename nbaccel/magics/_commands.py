@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from IPython.core.error import UsageError
+from IPython.core.error import TryNext, UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 
 from nbaccel._config import values
@@ -19,6 +19,13 @@ _QUESTION = re.compile(r"^(\s*%nbaccel +\w+) *\?+(?=\s*$)")
 def question_mark_as_help(lines: list[str]) -> list[str]:
     """IPython would read `%nbaccel pull?` as a question about a variable named `pull`."""
     return [_QUESTION.sub(r"\1 --help", line) for line in lines]
+
+
+def complete(_shell: Any, event: Any) -> list[str]:
+    """IPython's own completers take the rest, such as files."""
+    if " " in (line := event.text_until_cursor.lstrip()) and (found := _options.completions(line)):
+        return found
+    raise TryNext
 
 
 @contextmanager

@@ -1,10 +1,12 @@
 """The command lines of the magics: their options, their help, and their errors."""
 
 import argparse
+import glob
 import keyword
+import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 from IPython.core.error import UsageError
@@ -12,6 +14,7 @@ from IPython.core.error import UsageError
 from nbaccel._config import values
 
 _RANGE = re.compile(r"(\d{1,6})(?:-(\d{1,6}))?")
+_WORD = re.compile(r"""(?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|[^\s'"\\])+|\S""")
 
 
 class HelpWanted(Exception):
@@ -28,12 +31,15 @@ class Parser(argparse.ArgumentParser):
     def read(self, words: Sequence[str]) -> argparse.Namespace:
         if {"?", "-h", "--help"} & set(words):
             raise HelpWanted(self.format_help())
-        flags = [flag for action in self._actions for flag in action.option_strings]
         for word in words:
             flag = word.partition("=")[0]
-            if flag.startswith("--") and flag not in flags:
+            if flag.startswith("--") and flag not in (flags := self.flags()):
                 self.error(f"there is no option {flag}.{values.suggestion(flag, flags)}")
         return self.parse_intermixed_args(words)
+
+    def flags(self, words: Sequence[str] = ()) -> list[str]:
+        """Those that may follow `words`."""
+        return [flag for action in self._actions for flag in action.option_strings]
 
     def with_settings(self) -> "Parser":
         self.add_argument(
@@ -54,11 +60,42 @@ class Parser(argparse.ArgumentParser):
         return self
 
 
+class ScriptParser(Parser):
+    """Its options come before a script's name. All that follows is the script's own."""
+
+    def read(self, words: Sequence[str]) -> argparse.Namespace:
+        end = self._script_at(words) + 1
+        return argparse.Namespace(**vars(super().read(words[:end])), arguments=words[end:])
+
+    def flags(self, words: Sequence[str] = ()) -> list[str]:
+        return super().flags() if self._script_at(words) >= len(words) else []
+
+    def _script_at(self, words: Sequence[str]) -> int:
+        valued = [flag for each in self._actions if each.nargs != 0 for flag in each.option_strings]
+        index = 0
+        while index < len(words) and words[index].startswith("-"):
+            index += 2 if words[index] in valued else 1
+        return index
+
+
 def split(line: str) -> list[str]:
     try:
-        return shlex.split(line, comments=True)
+        is_run = line.split()[:1] == ["run"]
+        return list(_as_in_a_shell(line)) if is_run else shlex.split(line, comments=True)
     except ValueError as error:
         raise UsageError(f"{error} in {line!r}") from None
+
+
+def _as_in_a_shell(line: str) -> Iterator[str]:
+    """A script's arguments are often pasted from one. Only a word can begin a comment."""
+    for typed in _WORD.findall(line):
+        if typed.startswith("#"):
+            return
+        (word,) = shlex.split(typed)
+        is_bare = word == typed
+        word = os.path.expanduser(word) if typed.startswith("~") else word
+        word = word if "'" in typed or "\\$" in typed else os.path.expandvars(word)
+        yield from (is_bare and sorted(glob.glob(word))) or [word]
 
 
 def names(words: Sequence[str]) -> list[str]:
@@ -121,7 +158,17 @@ def _commands() -> dict[str, Parser]:
     source.add_argument("--rank", metavar="RANK", help="take them from this rank")
     source.add_argument("--all", action="store_true", help="make each a list, by rank")
     parsers["debug"].add_argument("rank", nargs="?", help="by default the one that failed first")
-    return parsers
+    run = ScriptParser(
+        "%nbaccel run", "Run a script on new ranks. The words after its name are its arguments."
+    )
+    run.with_settings().add_argument("script", metavar="SCRIPT", help="a Python file")
+    run.add_argument(
+        *("--config-file", "--config_file"),
+        metavar="FILE",
+        help="other settings, such as FSDP's, in place of your own config file",
+    )
+    run.add_argument("-m", "--module", action="store_true", help="SCRIPT is a module's name")
+    return {**parsers, "run": run}
 
 
 CELL = _cell()
@@ -131,3 +178,14 @@ COMMANDS = _commands()
 def overview() -> str:
     listed = "\n".join(f"  {name:<8} {parser.description}" for name, parser in COMMANDS.items())
     return f"usage: %nbaccel COMMAND [options]\n\n{listed}\n\n`%nbaccel pull --help` lists options."
+
+
+def completions(line: str) -> list[str]:
+    """The commands or options that the last word of a `%nbaccel` line may become."""
+    _, *words, last = re.split(r"\s+", line.lstrip())
+    if not words:
+        return [name for name in COMMANDS if name.startswith(last)]
+    if words[0] not in COMMANDS or not last.startswith("-"):
+        return []
+    flags = COMMANDS[words[0]].flags(words[1:])
+    return [flag for flag in flags if flag.startswith(last) and "_" not in flag]

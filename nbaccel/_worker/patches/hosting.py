@@ -49,7 +49,9 @@ def send_definitions_to_spawned_children() -> None:
     """A spawned DataLoader worker has no `__main__` in which to look a cell's class up."""
 
     def by_value(_pickler: ForkingPickler, value: Any) -> Any:
-        if is_definition(value) and get_spawning_popen() and is_local(value):
+        # A script's children import it again, as under plain Python.
+        is_script = hasattr(sys.modules["__main__"], "__file__")
+        if not is_script and is_definition(value) and get_spawning_popen() and is_local(value):
             pickler = _Collector(buffer := io.BytesIO())
             pickler.dump(value)
             pickler.dump(list(pickler.definitions))
