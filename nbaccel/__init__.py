@@ -5,7 +5,7 @@ The public names load on first use, so `import nbaccel` imports no torch and sta
 
 from nbaccel import _exports
 
-__version__ = "0.1.0"
+__version__ = "1.0.0"
 
 # Scripts reach these after `import accelerate` alone, as in `accelerate.state.is_initialized()`.
 _SUBMODULES = (
