@@ -3,8 +3,10 @@
 Ask for a group at each use and never keep one: after a fault in a notebook they are replaced.
 """
 
+import functools
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -17,9 +19,15 @@ from nbaccel._runtime import store_barrier, topology, torch_compat
 
 # NCCL's default of ten minutes would end a long evaluation or a breakpoint.
 TIMEOUT = timedelta(days=7)
+UNUSED_TAG = 0x7E57AB1E
+"""For a receive that nothing answers."""
 
 _control: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()
+_control_begun: WeakSet[dist.ProcessGroup] = WeakSet()
 _connected: WeakSet[dist.ProcessGroup] = WeakSet()
+
+on_world: list[Callable[[dist.ProcessGroup], None]] = []
+"""Each is given the default group whenever nbaccel is about to use it."""
 
 unregistered: WeakSet[dist.ProcessGroupGloo] = WeakSet()
 """Groups that torch does not know of, whose ranks have to be freed after a fault too."""
@@ -38,13 +46,43 @@ def world(
             timeout=timeout or TIMEOUT,
         )
         connect(torch_compat.default_group(), device)
+    announce_world()
     assert dist.group.WORLD is not None
     return dist.group.WORLD
+
+
+def announce_world() -> None:
+    """Call `on_world`, if there is a default group."""
+    if (default := dist.group.WORLD) is not None:
+        for listener in on_world:
+            listener(default)
+
+
+def before_shutdown(listener: Callable[[dist.ProcessGroup], object]) -> None:
+    """Give `listener` each group that is about to be destroyed, whoever destroys it."""
+    shutdown = dist.ProcessGroup.shutdown
+
+    @functools.wraps(shutdown)
+    def wrapper(group: dist.ProcessGroup) -> None:
+        listener(group)
+        shutdown(group)
+
+    dist.ProcessGroup.shutdown = wrapper  # type: ignore[method-assign,assignment]
 
 
 def live() -> list[dist.ProcessGroup]:
     """This rank's groups, oldest first."""
     return torch_compat.live_groups() if dist.is_initialized() else []
+
+
+def sequence_number(group: dist.ProcessGroup) -> int:
+    """How many calls its back ends have been given. gloo's include sends and receives."""
+    backends = [torch_compat.backend_on(group, each) for each in torch_compat.devices_of(group)]
+    count = 0
+    for backend in {id(each): each for each in backends}.values():
+        with suppress(RuntimeError):
+            count += torch_compat.sequence_number(backend)
+    return count
 
 
 def device_backend(group: dist.ProcessGroup) -> Any:
@@ -101,6 +139,7 @@ def control(device: torch.device) -> dist.ProcessGroup:
     """A CPU group of all ranks, whose calls never pair with the gradient traffic."""
     default = world(device)
     if default not in _control:
+        _control_begun.add(default)
         _control[default] = dist.new_group(backend="gloo", timeout=TIMEOUT)
     return _control[default]
 
@@ -108,6 +147,11 @@ def control(device: torch.device) -> dist.ProcessGroup:
 def existing_control() -> dist.ProcessGroup | None:
     default = dist.group.WORLD
     return None if default is None else _control.get(default)
+
+
+def has_begun_control() -> bool:
+    """Whether this rank has started to make the control group, which waits for the others."""
+    return dist.group.WORLD in _control_begun
 
 
 def adopt_control(group: dist.ProcessGroup) -> None:

@@ -9,7 +9,6 @@ import torch
 
 from nbaccel._runtime import device_queue, groups, torch_compat
 
-_UNUSED_TAG = 0x7E57AB1E
 _CPU = torch.device("cpu")
 _FATAL = 3
 
@@ -41,4 +40,4 @@ def _close_connections(backend: Any) -> None:
     for peer in set(range(backend.size())) - {backend.rank()}:
         with suppress(RuntimeError):
             nothing = torch.empty(1, device=_CPU)
-            backend.recv([nothing], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+            backend.recv([nothing], peer, groups.UNUSED_TAG).wait(timedelta(milliseconds=1))

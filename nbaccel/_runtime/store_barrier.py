@@ -43,12 +43,26 @@ def _decide(store: dist.Store, members: int) -> bytes:
 
 def wait_for_keys(store: dist.Store, keys: list[str], seconds: float = math.inf) -> bool:
     """Whether all were set in time. A rank whose stack ends here is known to be waiting."""
+    for pause in _pauses(seconds):
+        if store.check(keys):
+            return True
+        time.sleep(pause)
+    return store.check(keys)
+
+
+def wait_for_change(store: dist.Store, key: str, value: bytes, seconds: float) -> bool:
+    """Whether `key` came to have another value in time. This is a known wait too."""
+    for pause in _pauses(seconds):
+        if store.get(key) != value:
+            return True
+        time.sleep(2 * pause)  # A `get` is two requests, and more traffic would look like work.
+    return False
+
+
+def _pauses(seconds: float) -> Iterator[float]:
     start = time.monotonic()
-    while not store.check(keys):
-        if (waited := time.monotonic() - start) > seconds:
-            return False
-        time.sleep(min(0.0002 + waited / 20, 0.05))
-    return True
+    while (waited := time.monotonic() - start) <= seconds:
+        yield min(0.0002 + waited / 20, 0.05)
 
 
 @contextmanager

@@ -98,6 +98,15 @@ def find_default_group_with(find: Callable[[], c10d.ProcessGroup]) -> None:
     _set(c10d, "_get_default_group", find)
 
 
+checked_backend = _global("torch._C._distributed_c10d:_ProcessGroupWrapper")
+"""Given a back end and a gloo one, on which it compares each collective call before making it."""
+
+
+def check_backends_with(make: Callable[..., Any]) -> None:
+    """Have torch's debug mode call `make`, with keywords, for each back end of a new group."""
+    _set(c10d, "_create_process_group_wrapper", make)
+
+
 def flight_record(
     source: str, entries: bool, only_active: bool = True, stacks: bool = False
 ) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from nbaccel._protocol.messages import Snapshot
-from nbaccel._runtime import device_queue, groups, sources, store_barrier, torch_compat
+from nbaccel._runtime import debug, device_queue, groups, sources, store_barrier, torch_compat
 from nbaccel._runtime.flight_recorder import Calls, Operation
 from nbaccel._runtime.sources import Frame
 from nbaccel._worker import regrouping, threads
@@ -21,7 +21,7 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _C10D = dist.distributed_c10d.__file__
 _WAITS = {
     (each.__code__.co_filename, each.__name__)
-    for each in (groups.wait, store_barrier.wait_for_keys)
+    for each in (groups.wait, store_barrier.wait_for_keys, store_barrier.wait_for_change)
 }
 _MAY_WAIT = tuple(
     os.path.join(_TORCH, name) for name in ("distributed", "nn/parallel", "autograd", "_ops.py")
@@ -64,7 +64,8 @@ class Prober:
                 None if call_tracking.captures else self._pending(device, calls, stack, thorough)
             )
         connecting = self._thread.ident in store_barrier.connecting
-        waits = bool(stack) and not connecting and _waits(stack[-1], started > finished)
+        is_pending = started > finished or debug.is_checking()
+        waits = bool(stack) and not connecting and _waits(stack[-1], is_pending)
         held = bool(on_device) and not connecting and _is_held(stack, on_device or (), computes)
         transferred, is_resending = threads.network_use() if waits else (0, False)
         stacks = [stack, *(each.stack for each in on_device or ())]

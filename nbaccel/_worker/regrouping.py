@@ -4,7 +4,6 @@ import functools
 import gc
 import warnings
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -28,20 +27,8 @@ class Group:
     is_default: bool
 
 
-def _calls(group: Any) -> int:
-    count = 0
-    for backend in {id(each): each for each in _backends(group)}.values():
-        with suppress(RuntimeError):
-            count += torch_compat.sequence_number(backend)
-    return count
-
-
-def _backends(group: Any) -> list[Any]:
-    return [torch_compat.backend_on(group, device) for device in torch_compat.devices_of(group)]
-
-
 def calls_made() -> int:
-    return sum(map(_calls, groups.live()))
+    return sum(map(groups.sequence_number, groups.live()))
 
 
 def describe() -> list[Group]:
@@ -51,7 +38,7 @@ def describe() -> list[Group]:
             group.group_name,
             tuple(dist.get_process_group_ranks(group)),
             str(dist.get_backend(group)),
-            _calls(group),
+            groups.sequence_number(group),
             group is dist.group.WORLD,
         )
         for group in groups.live()

@@ -136,6 +136,25 @@ def test_debug_catches_raw_collectives_that_would_pair_up(monkeypatch):
         on_ranks(2, run)
 
 
+@pytest.mark.parametrize("variable", ["NBACCEL_DEBUG=1", "TORCH_DISTRIBUTED_DEBUG=DETAIL"])
+def test_in_debug_mode_a_model_trains_and_a_rank_that_waits_in_a_check_is_seen(
+    monkeypatch, variable
+):
+    def run(steps):
+        accelerator = Accelerator()
+        model = accelerator.prepare(torch.nn.Linear(1, 1))
+        for _ in range(steps[rank()]):
+            accelerator.backward(model(torch.full((1,), 2.0 * rank())).sum())
+        accelerator.wait_for_everyone()
+        return model.weight.grad.item()
+
+    monkeypatch.setenv(*variable.split("="))
+    assert on_ranks(2, run, (3, 3)) == [3.0, 3.0]
+    if "NBACCEL" in variable:
+        with pytest.raises(DeadlockError, match="rank 0 took fewer steps"):
+            on_ranks(2, run, (2, 3))
+
+
 def test_send_to_device_reaches_every_tensor_but_the_skipped():
     one = torch.ones(1)
     batch = {"a": Pair(one, "text"), "b": Output(one), "keep": [one]}

@@ -68,6 +68,27 @@ def test_a_group_shows_its_store_and_a_back_end_that_counts_calls(world):
     assert (backend.name(), compat.sequence_number(backend)) == ("gloo", before + 1)
 
 
+def test_debug_mode_has_our_function_wrap_each_back_end_in_a_check(world, monkeypatch):
+    checker, given = compat.backend_on(world, CPU), {}
+
+    def make(**arguments):
+        given.update(arguments)
+        return compat.checked_backend(arguments["wrapped_pg"], checker)
+
+    monkeypatch.setattr(dist.distributed_c10d, "_create_process_group_wrapper", None)
+    compat.check_backends_with(make)
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    try:
+        group = dist.new_group()
+    finally:
+        dist.set_debug_level_from_env()
+    assert given.keys() == {"wrapped_pg", "store_prefix", "store", "rank", "world_size", "timeout"}
+    assert given["store_prefix"] == group.group_name
+    before = compat.sequence_number(checker)
+    dist.all_reduce(torch.ones(1), group=group)
+    assert compat.sequence_number(checker) > before
+
+
 def test_raw_calls_ask_our_function_for_the_default_group(world):
     asked = []
     compat.find_default_group_with(lambda: asked.append(True) or world)
