@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 from torch.utils.hooks import RemovableHandle
 
+from nbaccel._attendance import rendezvous
 from nbaccel._data import metrics
 from nbaccel._data.options import DataLoaderConfiguration
 from nbaccel._engine import arguments, joining, memory, options, profiling, seeding
@@ -123,6 +124,7 @@ class Accelerator(Process):
         kind = registry.choose(settings)
         group = options.find(self._handlers, options.InitProcessGroupKwargs)
         communicator = registry.connect(kind, settings, group)
+        rendezvous.enrol(communicator)
         super().__init__(communicator, kind.distributed_type(communicator))
         self._handlers = arguments.for_ranks(self._handlers, self.num_processes)
         plugin = deepspeed_plugin if fsdp_plugin is None else fsdp_plugin
@@ -744,10 +746,11 @@ class Accelerator(Process):
     def save_state(
         self, output_dir: _Path | None = None, safe_serialization: bool = True, **options: Any
     ) -> Path:
-        """Save all that is needed to go on exactly. Every rank must call it.
+        """Save all that is needed to go on exactly. Call it on every rank, or on rank 0 alone.
 
         That is everything prepared or registered, the loss scaler, the random generators and a
         half-finished update. If it is cut short, the checkpoint that was there before still loads.
+        Rank 0 alone cannot save the other ranks' random states, or a sharded model.
 
         Args:
             output_dir: The folder, which is the same on every rank. Leave it out if the
@@ -809,10 +812,12 @@ class Accelerator(Process):
     def register_save_state_pre_hook(self, hook: Callable[..., None]) -> RemovableHandle:
         """Have `save_state` call a function before it writes. Every rank must register it.
 
+        In a notebook, it replaces the hook of the same name that an earlier cell registered.
+
         Args:
-            hook: Called on each rank as `hook(models, weights, folder)`, with lists of the prepared
-                models and of their state dicts. What it writes in `folder` becomes part of the
-                checkpoint, and what it pops from `weights` is not saved.
+            hook: Called on each rank that saves as `hook(models, weights, folder)`, with lists of
+                the prepared models and of their state dicts. What it writes in `folder` becomes
+                part of the checkpoint, and what it pops from `weights` is not saved.
 
         Returns:
             A handle whose `remove()` undoes this.
@@ -821,6 +826,8 @@ class Accelerator(Process):
 
     def register_load_state_pre_hook(self, hook: Callable[..., None]) -> RemovableHandle:
         """Have `load_state` call a function before it loads. Every rank must register it.
+
+        In a notebook, it replaces the hook of the same name that an earlier cell registered.
 
         Args:
             hook: Called on each rank as `hook(models, folder)`, with a list of the prepared models.

@@ -2,33 +2,25 @@
 
 import os
 import warnings
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
+from nbaccel._attendance import rendezvous
 from nbaccel._checkpoint import export, fitting, foreign, numbered, reader, store, writer
+from nbaccel._checkpoint.hooks import Hooks
 from nbaccel._checkpoint.ranks import Ranks
 from nbaccel._checkpoint.restore import Restore, Step
 from nbaccel._engine.prepared import PreparedRegistry, kind_of
 from nbaccel._engine.training_state import TrainingState
-from nbaccel._runtime import recovery, rng, wrappers
+from nbaccel._runtime import optimizer_steps, recovery, rng, wrappers
+from nbaccel._runtime.topology import Topology
 from nbaccel._strategies import shards, state
 from nbaccel.errors import CheckpointError, ConfigError
 
 Folder = str | os.PathLike[str]
-
-
-class Hooks(dict[int, Callable[..., None]]):
-    """A class of our own, since `RemovableHandle` cannot refer weakly to a plain dict."""
-
-    def add(self, hook: Callable[..., None]) -> RemovableHandle:
-        handle = RemovableHandle(self)
-        self[handle.id] = hook
-        return handle
 
 
 class Checkpointer:
@@ -87,37 +79,76 @@ class Checkpointer:
                 "save_state(safe_serialization=False) is not supported: the one format holds tied "
                 "weights and any other state. Leave the argument out."
             )
-        ranks, project = self._ranks("save_state()"), self._run.project
+        project = self._run.project
+        is_numbered = project.automatic_checkpoint_naming
+        place = self._numbered_root() if is_numbered else _given(output_dir, "save_state")
         self._registry.settle()
-        if len(set(ranks.together(lambda: len(self._run.loaders)))) == 1:
-            for loader in self._run.loaders:
-                loader.realign()
-        if not project.automatic_checkpoint_naming:
-            folder = _given(output_dir, "save_state")
-            writer.write(folder, ranks, self._collect)
-        else:
-            root, limit = self._numbered_root(), project.total_limit
-            done = ranks.together(lambda: numbered.finished(root))[0]
-            # A new launch starts counting at 0, and its saves must still be the latest.
-            project.iteration = max([project.iteration, *(number + 1 for number in done)])
-            folder = numbered.folder_for(root, project.iteration)
-            if output_dir is not None and ranks.writes:
-                warnings.warn(
-                    f"save_state() writes to {folder} and not to {output_dir}, because the "
-                    "ProjectConfiguration has automatic_checkpoint_naming=True.",
-                    stacklevel=3,
-                )
-            replaces = limit is not None and len(done) >= limit
-            commits = writer.write(folder, ranks, self._collect, replaces=replaces)
-            ranks.together(lambda: numbered.prune(root, limit) if commits else None)
+        attendance = rendezvous.meet(self._run.communicator, place)
+        if (folder := attendance.written) is None:
+            ranks = self._alone(attendance.absence) if attendance.absence else self._everyone()
+            collect = partial(self._collect, alone=bool(ranks.absent))
+            if is_numbered:
+                folder = self._write_numbered(place, ranks, collect, output_dir)
+            else:
+                writer.write(folder := place, ranks, collect)
+            if ranks.absent:
+                rendezvous.note_saved_alone(folder)
         project.iteration += 1
         recovery.note_checkpoint(folder)
         return folder
 
-    def _collect(self, hook_folder: Path) -> writer.Sections:
+    def _everyone(self) -> Ranks:
+        ranks = self._ranks("save_state()")
+        if len(set(ranks.together(lambda: len(self._run.loaders)))) == 1:
+            for loader in self._run.loaders:
+                loader.realign()
+        self._run.strategy.before_save()
+        return ranks
+
+    def _alone(self, absence: str) -> Ranks:
+        """The main rank as the only one that saves, if it has all that a checkpoint needs."""
+        run, me = self._run, self._run.communicator.topology
+        if run.strategy.is_sharded:
+            raise writer.needs_every_rank(f"each holds a part of the state, and {absence}")
+        if run.project.save_on_each_node and me.local_world_size < me.world_size:
+            raise writer.needs_every_rank(f"save_on_each_node is set, and {absence}")
+        if optimizer_steps.is_damaged():
+            raise CheckpointError(
+                "This rank's optimizer has stepped on a collective that was cut short, so its "
+                "weights are not to be trusted. Nothing was saved."
+            )
+        if not run.accumulation.sync_gradients:
+            warnings.warn(
+                "The main process is saving alone in the middle of an update, so the gradients so "
+                "far are left out. Save when accelerator.sync_gradients, or on every rank.",
+                stacklevel=4,
+            )
+        return Ranks(Topology(), lambda value: [value], absent=me.world_size - 1)
+
+    def _write_numbered(
+        self, root: Path, ranks: Ranks, collect: writer.Collect, ignored: Folder | None
+    ) -> Path:
+        project, limit = self._run.project, self._run.project.total_limit
+        # The main rank's count, since it may have saved without the others.
+        done, count = ranks.together(lambda: (numbered.finished(root), project.iteration))[0]
+        # A new launch starts counting at 0, and its saves must still be the latest.
+        project.iteration = max([count, *(number + 1 for number in done)])
+        folder = numbered.folder_for(root, project.iteration)
+        if ignored is not None and ranks.writes:
+            warnings.warn(
+                f"save_state() writes to {folder} and not to {ignored}, because the "
+                "ProjectConfiguration has automatic_checkpoint_naming=True.",
+                stacklevel=4,
+            )
+        replaces = limit is not None and len(done) >= limit
+        commits = writer.write(folder, ranks, collect, replaces=replaces)
+        ranks.together(lambda: numbered.prune(root, limit) if commits else None)
+        return folder
+
+    def _collect(self, hook_folder: Path, alone: bool) -> writer.Sections:
         run = self._run
         models, weights = list(run.models), [state.of_model(model).get() for model in run.models]
-        for hook in list(self.save_hooks.values()):
+        for hook in self.save_hooks.in_order():
             hook_folder.mkdir(parents=True, exist_ok=True)
             hook(models, weights, str(hook_folder))
         optimizers = [state.of_optimizer(prepared.optimizer) for prepared in run.optimizers]
@@ -136,6 +167,8 @@ class Checkpointer:
             "accumulation": run.accumulation.state_dict(),
             "random": rng.capture(run.device),
         }
+        if alone and not run.accumulation.sync_gradients:
+            del own["accumulation"]  # One rank's gradients are not the others'.
         return writer.Sections(common, own)
 
     def load_state(
@@ -150,6 +183,7 @@ class Checkpointer:
         _refuse_others("load_state", options, "strict", "assign")
         ranks = self._ranks("load_state()")
         self._registry.settle()
+        ranks.barrier()  # The main rank may still be saving alone.
         folder = Path(ranks.together(lambda: self._find(input_dir))[ranks.me.rank])
         native = store.has_checkpoint(folder)
         tokens = ranks.together(lambda: reader.finish_save(folder, ranks) if native else None)
@@ -157,6 +191,7 @@ class Checkpointer:
             raise CheckpointError(f"The ranks see different checkpoints; this one sees {folder}.")
         ranks.together(lambda: reader.verify(folder, ranks) if native else None)
         steps: list[Step] = []
+        missing: list[str] = []
 
         def plan() -> None:
             kind = reader.NativeCheckpoint if native else foreign.AccelerateCheckpoint
@@ -165,9 +200,11 @@ class Checkpointer:
             rest = [*restore.optimizers(), *restore.objects(), *restore.position()]
             # Last, since a hook changes the models that it takes care of.
             models = list(self._run.models)
-            for hook in list(self.load_hooks.values()):
+            for hook in self.load_hooks.in_order():
                 hook(models, str(folder))
             steps.extend([*restore.models(models, options), *rest])
+            if (loss := restore.what_is_missing()) and ranks.me.rank == 0:
+                missing.append(loss)
 
         def apply() -> None:
             for step in steps:
@@ -176,6 +213,8 @@ class Checkpointer:
         ranks.together(plan)
         ranks.together(apply)
         recovery.note_checkpoint(folder)
+        for loss in missing:
+            warnings.warn(loss, stacklevel=3)
 
     def _find(self, input_dir: Folder | None) -> Path:
         if input_dir is None and self._run.project.automatic_checkpoint_naming:

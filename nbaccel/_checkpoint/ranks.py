@@ -19,6 +19,8 @@ class Ranks:
     """Gives every rank the list of what each one passed."""
     on_each_node: bool = False
     """Whether each machine may have a disk, and so a copy of the checkpoint, of its own."""
+    absent: int = 0
+    """How many more the job has, if the main rank saves without them."""
 
     @property
     def writes(self) -> bool:

@@ -35,6 +35,7 @@ class NativeCheckpoint:
         state = json.loads(self._path.read_bytes())
         self._ranks, self._blocks = state["ranks"], state["blocks"]
         self.world_size = len(self._ranks)
+        self.is_mains_alone = bool(state.get("absent_ranks"))
 
     def __contains__(self, section: str) -> bool:
         return section in self._ranks[0]["sections"]

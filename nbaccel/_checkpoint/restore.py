@@ -66,13 +66,28 @@ class Restore:
         # A run that trains nothing has no use for a half-finished update.
         if self._run.optimizers and "accumulation" in self._saved:
             yield partial(self._run.accumulation.load_state_dict, self._optional("accumulation"))
+        elif self._run.optimizers:
+            yield self._run.accumulation.discard
         loaders = self._run.loaders if self._run.strategy.settings.restore_loader_position else []
         for number, loader in enumerate(loaders[: self._count("loader")]):
             yield partial(loader.load_state_dict, self._get("loader", number))
         yield from self._random()
 
+    def what_is_missing(self) -> str | None:
+        """The warning, if some ranks cannot go on exactly."""
+        if not self._saved.is_mains_alone or self._run.communicator.topology.world_size == 1:
+            return None
+        objects = ", and get its registered objects" if self._run.objects else ""
+        return (
+            f"{self._where} was saved by the main process alone, so the other ranks' random states "
+            f"were not saved. They keep their present ones{objects}. To resume with the same "
+            "dropout and noise, call save_state() on every rank."
+        )
+
     def _random(self) -> Iterator[Step]:
         saved, rank = self._saved, self._run.communicator.topology.rank
+        if rank and saved.is_mains_alone:
+            return  # With the main rank's, every rank would draw the same noise.
         yield partial(rng.restore, saved.get("random", rank), self._run.device)
         if rank >= saved.world_size > 1:
             # Ranks that drew different numbers must not gain a twin of rank 0.

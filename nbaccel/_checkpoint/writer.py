@@ -32,6 +32,9 @@ class Sections:
     """Saved for each rank on which it differs from rank 0's."""
 
 
+Collect = Callable[[Path], Sections]
+
+
 @dataclass
 class _Part:
     """What one rank has put on disk, and the JSON that it has for the state file."""
@@ -42,9 +45,7 @@ class _Part:
     files: dict[str, store.Record] = field(default_factory=dict)
 
 
-def write(
-    folder: Path, ranks: Ranks, collect: Callable[[Path], Sections], *, replaces: bool = False
-) -> bool:
+def write(folder: Path, ranks: Ranks, collect: Collect, *, replaces: bool = False) -> bool:
     """Save what `collect` returns. It is given a folder that it may make and write files in.
 
     `replaces` says that a checkpoint elsewhere will be removed in favour of this one. Returns
@@ -61,6 +62,13 @@ def write(
     return save.commits
 
 
+def needs_every_rank(reason: str) -> CheckpointError:
+    return CheckpointError(
+        f"Every rank must call save_state(): {reason}. Move the call out of "
+        "`if accelerator.is_main_process:`. Nothing was saved."
+    )
+
+
 class _Save:
     def __init__(self, folder: Path, ranks: Ranks, replaces: bool) -> None:
         self.folder, self.ranks, self.rank = folder, ranks, ranks.me.rank
@@ -71,7 +79,7 @@ class _Save:
         self.encoded: dict[str, tuple[Any, Encoder]] = {}
         self.base = _Part()
 
-    def run(self, collect: Callable[[Path], Sections]) -> None:
+    def run(self, collect: Collect) -> None:
         self.token, self.flush = self._agree(self._stage(self._begin))
         if self.ranks.on_each_node:
             self._stage(self._choose_committers)
@@ -115,7 +123,7 @@ class _Save:
             self.commits = True
             self.folder.mkdir(parents=True, exist_ok=True)
 
-    def _encode(self, collect: Callable[[Path], Sections]) -> dict[str, str]:
+    def _encode(self, collect: Collect) -> dict[str, str]:
         sections = collect(store.hook_folder(self.folder, self.token))
         for name, value in sections.common.items():
             self.encoded[name] = _encoded(name, value)
@@ -123,6 +131,8 @@ class _Save:
             self.encoded[name] = _, encoder = _encoded(name, value)
             if 0 < sum(tensor.nbytes for tensor in encoder.tensors.values()) <= _INLINE_SIZE:
                 self.encoded[name] = _encoded(name, value, inline=True)
+        if self.ranks.absent and (sharded := [n for n, (_, e) in self.encoded.items() if e.blocks]):
+            raise needs_every_rank(f"each holds a part of {sharded[0]}")
         if self.rank == 0:
             _warn_of_pickles([p for _, encoder in self.encoded.values() for p in encoder.pickled])
         alone = self.ranks.me.world_size == 1
@@ -181,7 +191,8 @@ class _Save:
                 )
         first = {"sections": self.base.sections | parts[0].sections, "tensors": self.base.tensors}
         others = [{"sections": part.sections, "tensors": part.tensors} for part in parts[1:]]
-        text = json.dumps({"ranks": [first, *others], "blocks": blocks}, allow_nan=False)
+        absent = {"absent_ranks": self.ranks.absent} if self.ranks.absent else {}
+        text = json.dumps({"ranks": [first, *others], "blocks": blocks, **absent}, allow_nan=False)
         name = store.name_for(self.token, "state.json")
         files[name] = store.write(self.folder / name, [text.encode()], flush=self.flush)
         return dict(sorted(files.items()))

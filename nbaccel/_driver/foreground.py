@@ -58,7 +58,9 @@ class Foreground:
         peers, patience = self.group.peers, self.group.plan.settings.rdzv_timeout
         if peers:
             peers.begin()
-        return self._follow(Job(self.group, tasks, timeout, peers, patience, in_step=True))
+        number = next(self.group.job_numbers)
+        job = Job(self.group, tasks, timeout, peers, patience, in_step=True, number=number)
+        return self._follow(job)
 
     def _follow(self, job: Job) -> dict[int, Any]:
         while not job.done:

@@ -1,5 +1,6 @@
 """This machine's workers as a group, from their start to their end."""
 
+import itertools
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -34,6 +35,8 @@ class WorkerGroup(RankGroup):
         while _lingering and plan.devices.type != "cpu":
             _lingering.pop().join()  # they hold the devices
         self.plan, self.meeting = plan, nodes.meet(plan.settings, plan.ranks, run_id, elect)
+        self.job_numbers = itertools.count(1)
+        """For the jobs that run the user's code."""
         self.lingers = False
         """Whether a background thread has taken the group over, to close it."""
         # Long, since a kernel is also silent while a cell of its own holds the GIL.

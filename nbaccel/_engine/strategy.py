@@ -53,6 +53,8 @@ class Strategy:
     """The methods' defaults are those of one process; a strategy overrides what differs."""
 
     kind = DistributedType.NO
+    is_sharded = False
+    """Whether a rank may hold only a part of a model or of an optimizer's state."""
 
     @classmethod
     def distributed_type(cls, communicator: Communicator) -> DistributedType:
@@ -67,7 +69,7 @@ class Strategy:
             devices.activate(device)
         if me.world_size == 1:
             return LocalCommunicator(me, device)
-        if settings.debug:
+        if settings.debug or debug.is_on_in_torch():
             debug.enable()
         return TorchCommunicator(me, device, group.backend, group.timeout)
 
@@ -145,6 +147,9 @@ class Strategy:
     def step(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> Any:
         """Apply one update. If overflow skips it, `precision.skipped(optimizer)` must say so."""
         return self.precision.step(optimizer, closure)
+
+    def before_save(self) -> None:
+        """Make the collective calls that `state_dict` may not. Skipped if one rank saves alone."""
 
     def state_dict(self, parameters: Sequence[Tensor]) -> dict[str, Any]:
         """What this rank needs to go on exactly. `parameters` hold half a window's gradients."""

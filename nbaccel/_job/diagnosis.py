@@ -155,12 +155,21 @@ def explain(places: Mapping[int, Place], stuck: Mapping[int, Operation] | None =
     else:
         headline = "the ranks are waiting for different things."
     advice = "Every rank must make the same collective calls in the same order.\n"
-    saving = [rank for rank in waiting if _is_in(places[rank], {"save_state", "load_state"})]
-    if 0 < len(saving) < len(places):
+    saving, loading = (
+        sum(_is_in(places[rank], {call}) for rank in waiting)
+        for call in ("save_state", "load_state")
+    )
+    if 0 < loading < len(places):
         advice = (
-            "Every rank must call `save_state` and `load_state`, since each has its own random "
-            "state and place in the data.\nIs this call under `if accelerator.is_main_process:`? "
-            "Move it out: the files that the ranks share are still written once."
+            "Every rank must call `load_state`, since each has its own copy of the model.\n"
+            "Is this call under `if accelerator.is_main_process:`? Move it out."
+        )
+    elif 0 < saving < len(places):
+        advice = (
+            "Every rank must call `save_state`, unless the main process can see that the others "
+            "have gone on.\nCall it on every rank, or have all call "
+            "`accelerator.wait_for_everyone()` after it. A hook of a save by the main process "
+            "alone must make no collective call."
         )
     elif stepping and (short := [rank for rank in places if rank not in stepping]):
         advice = (

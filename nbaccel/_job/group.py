@@ -89,7 +89,7 @@ class RankGroup:
             _log.debug("signal %d to rank %d", number, state.rank)
             self._host_of[state.rank].signal(state.rank, number, children)
 
-    def begin(self, tasks: Mapping[int, Task | None]) -> None:
+    def begin(self, tasks: Mapping[int, Task | None], number: int = 0) -> None:
         """A task of `None` is for a rank that was started with its work, as a script's is."""
         self._probed = self.clock()
         for rank, task in tasks.items():
@@ -97,7 +97,7 @@ class RankGroup:
                 self[rank].begin()
                 if task is not None:
                     _log.debug("to rank %d: %s", rank, type(task).__name__)
-                    self.send(self[rank], RunTask(task))
+                    self.send(self[rank], RunTask(task, number, len(tasks) == len(self.states)))
 
     def probe(self, states: Iterable[RankState], every: float, thorough: bool = False) -> bool:
         """Ask the busy ones where they are, if it is time to."""

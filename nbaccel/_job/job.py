@@ -37,6 +37,7 @@ class Job:
         peers: The other machines, if they run this too. It then fails on all if it fails on one.
         peer_patience: How many seconds to wait for them, once this machine's ranks have finished.
         in_step: Whether the ranks must end having made the same number of collective calls.
+        number: If the tasks run the user's code, the job's place among such jobs, from 1.
     """
 
     def __init__(
@@ -47,6 +48,7 @@ class Job:
         peers: Peers | None = None,
         peer_patience: float = math.inf,
         in_step: bool = False,
+        number: int = 0,
     ) -> None:
         self.done = False
         self.error: BaseException | None = None
@@ -60,7 +62,7 @@ class Job:
         self._waits = WaitWatcher(group, self._states, peers)
         self._steps = self._run(timeout, peer_patience, in_step and not self._uneven_calls())
         self._pause = 0.0
-        group.begin(tasks)
+        group.begin(tasks, number)
 
     def poll(self) -> list[JobEvent]:
         """Take the next step, after waiting a twentieth of a second at most for news."""

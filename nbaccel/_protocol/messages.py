@@ -23,6 +23,9 @@ class RunTask:
     """Answered by one `Done` or `Failed`."""
 
     task: Task
+    number: int = 0
+    """If it runs the user's code, its place among such tasks: the same on every machine."""
+    on_all_ranks: bool = True
 
 
 @dataclass(frozen=True)

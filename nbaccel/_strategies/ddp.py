@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from nbaccel._engine import models
 from nbaccel._engine.options import DistributedDataParallelKwargs, DistributedType, find
 from nbaccel._engine.strategy import Context, Strategy
-from nbaccel._runtime import wrappers
+from nbaccel._runtime import groups, wrappers
 from nbaccel._runtime.communicator import Communicator
 from nbaccel._strategies.replica import Replica
 
@@ -39,6 +39,7 @@ class DataParallel(Strategy):
 
     def prepare_model(self, model: nn.Module, place: bool) -> nn.Module:
         if self.communicator.topology.world_size == 1 or isinstance(model, DistributedDataParallel):
+            groups.announce_world()  # The user may have made it since this Accelerator.
             return super().prepare_model(model, place)
         if place:
             model.to(self.device)
@@ -72,6 +73,10 @@ class DataParallel(Strategy):
     def finish_gradients(self, optimizer: Optimizer) -> None:
         for replica in self._replicas:
             replica.finish(optimizer)
+
+    def before_save(self) -> None:
+        for replica in self._replicas:
+            replica.settle_buckets()
 
     def state_dict(self, parameters: Sequence[Tensor]) -> dict[str, Any]:
         buckets = [replica.bucket_order() for replica in self._replicas]

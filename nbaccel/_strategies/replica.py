@@ -261,16 +261,22 @@ class Replica(Route):
                 gradient.copy_(mean.view(gradient.shape))
                 parameter.grad = gradient.to_sparse(1) if is_sparse else gradient
 
-    def bucket_order(self) -> list[int] | None:
-        """The order that DDP settles on after its first step. Every rank calls this.
-
-        With three ranks or more, the rounding of a sum depends on its place in a bucket.
-        """
-        ddp = self.ddp
-        if ddp is None or self._communicator.topology.world_size < 3 or ddp.static_graph:
+    def _ddp_if_order_matters(self) -> DistributedDataParallel | None:
+        """With three ranks or more, the rounding of a sum depends on its place in a bucket."""
+        if self.ddp is None or self._communicator.topology.world_size < 3 or self.ddp.static_graph:
             return None
-        if torch_compat.bucket_rebuilder(ddp.reducer)():
+        return self.ddp
+
+    def settle_buckets(self) -> None:
+        """Do now what DDP would at its second forward pass. Every rank calls this."""
+        ddp = self._ddp_if_order_matters()
+        if ddp is not None and torch_compat.bucket_rebuilder(ddp.reducer)():
             torch_compat.set_rebuilt_buckets(ddp, True)
+
+    def bucket_order(self) -> list[int] | None:
+        """The order that DDP has settled on, if it has."""
+        if (ddp := self._ddp_if_order_matters()) is None:
+            return None
         is_sparse = any(getattr(module, "sparse", False) for module in ddp.modules())
         if is_sparse or not torch_compat.has_rebuilt_buckets(ddp):
             return None

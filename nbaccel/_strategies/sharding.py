@@ -24,6 +24,7 @@ from nbaccel.errors import ConfigError
 
 class Sharding(Strategy):
     name: str
+    is_sharded = True
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

@@ -6,13 +6,14 @@ import queue
 import signal
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from types import ModuleType
 from typing import Any, TypeVar, cast
 
 import torch
 
+from nbaccel._attendance import rendezvous
 from nbaccel._display import outlet
 from nbaccel._ipc.channel import Channel
 from nbaccel._protocol.messages import (
@@ -28,7 +29,6 @@ from nbaccel._protocol.messages import (
     Reply,
     RunTask,
     Stop,
-    Task,
 )
 from nbaccel._runtime import device_queue, events, logs, optimizer_steps, recovery, releasing
 from nbaccel._runtime.topology import Topology
@@ -74,7 +74,7 @@ class Rank:
         self._draining = False
         if device.type != "cpu":
             optimizer_steps.track()
-        self._tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
+        self._tasks: queue.SimpleQueue[RunTask | None] = queue.SimpleQueue()
         self._replies: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         self._drawn = threading.Event()
 
@@ -83,9 +83,9 @@ class Rank:
         _thread.rank = self
         threading.Thread(target=self._listen, name="nbaccel control", daemon=True).start()
         self._channel.send(Ready())
-        while (task := self._tasks.get()) is not None:
-            _log.debug("starting %s on %s", type(task).__name__, self.device)
-            outcome, task = self._perform(task), None
+        while (order := self._tasks.get()) is not None:
+            _log.debug("starting %s on %s", type(order.task).__name__, self.device)
+            outcome, order = self._perform(order), None
             _log.debug("%s", outcome.headline if isinstance(outcome, Failed) else "done")
             with suppress(Exception):  # a bar's last state is not worth the result
                 outlet.end_call()
@@ -125,13 +125,15 @@ class Rank:
         finally:
             self._draining = False
 
-    def _perform(self, task: Task) -> Done | Failed:
+    def _perform(self, order: RunTask) -> Done | Failed:
         value, exited = None, False
+        scope = rendezvous.task(order.number, order.on_all_ranks) if order.number else nullcontext()
         try:
             try:
                 self._interrupts.open()
                 try:
-                    value = task.run(self)
+                    with scope:
+                        value = order.task.run(self)
                 except SystemExit as ending:
                     if ending.code:
                         raise
@@ -161,9 +163,9 @@ class Rank:
         if isinstance(message, Interrupt | Release | Stop):
             _log.debug("received %s", type(message).__name__)
         match message:
-            case RunTask(task):
+            case RunTask():
                 self._interrupts.reset()
-                self._tasks.put(task)
+                self._tasks.put(message)
             case Stop():
                 self._tasks.put(None)
             case Probe(thorough):
@@ -178,6 +180,7 @@ class Rank:
                 )
                 self._channel.send(replace(seen, handling=handling))
             case Interrupt():
+                rendezvous.pause()
                 self._interrupts.request()
             case Release():
                 self.released = True

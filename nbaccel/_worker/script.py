@@ -56,7 +56,7 @@ def main(descriptor: int, launcher: int, path: list[str], modules: set[str]) -> 
                     channel.send(failed)
             if isinstance(error, SystemExit):
                 raise
-            frames = _users_part(error.__traceback__)
+            frames, sys.last_value = _users_part(error.__traceback__), error  # as Python sets it
             sys.excepthook(type(error), error.with_traceback(frames), frames)
             sys.exit(failed.status)
 
@@ -111,7 +111,7 @@ def _resemble_python(command: Command) -> None:
 
 
 def _run(command: Command) -> None:
-    if os.environ.get("NBACCEL_DEBUG"):
+    if os.environ.get("NBACCEL_DEBUG") == "true":  # as the launcher writes it
         from nbaccel._runtime import debug
 
         debug.enable()

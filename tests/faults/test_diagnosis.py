@@ -132,5 +132,6 @@ def test_a_save_on_one_rank_is_not_blamed_on_the_data():
     def inside(function):
         return Frame("cell", 1, "train"), Frame(accelerator.__file__, 1, function)
 
-    text = explain({0: inside("save_state"), 1: inside("backward")})
-    assert "Every rank must call `save_state`" in text and "fewer steps" not in text
+    for call in "save_state", "load_state":
+        text = explain({0: inside(call), 1: inside("backward")})
+        assert f"Every rank must call `{call}`" in text and "fewer steps" not in text

@@ -70,6 +70,25 @@ def test_with_no_whole_replica_the_last_checkpoint_is_named(kernel):
     assert_goes_on_from(kernel, 2)
 
 
+def test_the_main_rank_saves_alone_while_the_other_runs_ahead_into_a_later_save(kernel):
+    kernel.run(PREPARE)
+    body = """
+        train(accelerator, model, optimizer, [1, 2])
+        for step in 3, 4, 5:
+            accelerator.backward(model(step))
+            optimizer.step()
+            optimizer.zero_grad()
+            if rank() == 0 or step == 5:
+                accelerator.save_state(f"step{step}")
+        rank() or accelerator.save_state("end")
+    """
+    assert_quiet(kernel.run(as_cell(body)))
+    for folder, step in ("step3", 3), ("step4", 4), ("step5", 5), ("end", 5):
+        loading = kernel.run(as_cell(f"accelerator.load_state('{folder}')"))
+        assert ("main process alone" in loading.text) == (folder != "step5")
+        assert_goes_on_from(kernel, step)
+
+
 def test_the_survivor_of_a_death_is_said_to_be_damaged(kernel):
     kernel.run(PREPARE)
     failed = kernel.fail(as_cell(STOP.format(1, "(time.sleep(1), os.kill(os.getpid(), 9))")))

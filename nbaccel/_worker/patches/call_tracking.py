@@ -16,6 +16,7 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 import torch.distributed as dist
 
+from nbaccel._attendance import collective_counts
 from nbaccel._runtime import device_queue, groups, store_barrier, torch_compat
 from nbaccel._runtime.flight_recorder import Channel
 from nbaccel._worker import threads
@@ -70,6 +71,7 @@ def install() -> None:
     _wrap(torch.cuda.CUDAGraph, "capture_end", _end_capture)
     _wrap(dist.Work, "wait", _await_work)
     _wrap(torch.Future, "wait", _await_future)
+    collective_counts.install()  # Last, so that a blocked thread's top frame is still this file's.
 
 
 def _wrap(owner: type, name: str, around: Callable[..., Any]) -> None:

@@ -1,0 +1,1 @@
+"""Finds out which ranks come to a `save_state`, which the main rank may call alone."""
