@@ -73,7 +73,7 @@ def for_peers(
     text, blamed = f"{type(error).__name__}: {error}", causes(states)
     failure = Failure(text, f"on {peers.name}, {text}", now)
     echoes = [state for state in states if state.failure and state.failure.echo]
-    if not blamed and isinstance(error, DeadlockError):
+    if not blamed and type(error) is DeadlockError:  # not a RankError that is one too
         status = next((each.failure.status for each in echoes if each.failure), 1)
         return replace(failure, echo=True, deadlock=True, status=status)
     if (first := next(iter(blamed or echoes), None)) is None:

@@ -16,7 +16,14 @@ from nbaccel._runtime.sources import Frame
 from nbaccel._runtime.topology import name_ranks
 from nbaccel._serialization import unpacking
 from nbaccel._serialization.shared_objects import SharedObjects
-from nbaccel.errors import DeadlockError, NbaccelError, RankDiedError, RankError, TransferError
+from nbaccel.errors import (
+    DeadlockError,
+    NbaccelError,
+    RankDiedError,
+    RankError,
+    TransferError,
+    _like_original,
+)
 
 E = TypeVar("E", bound=BaseException)
 
@@ -63,7 +70,7 @@ def raised(
         ]
         if echoes := [rank for rank in order if failed[rank].echo]:
             lines.append(f"Another rank went away before {name_ranks(echoes)} expected it to.")
-        error = RankError("\n".join(lines + _meanwhile(others)), first, errors)
+        error = _like_original("\n".join(lines + _meanwhile(others)), first, errors)
     error._remote_traceback = "\n".join(
         _colour(f"{_each_of(ranks)}: {failed[min(ranks)].traceback}")
         for ranks in list(alike.values())[:3]
@@ -196,7 +203,11 @@ class _Rendering:
 
 def extend(error: E, text: str) -> E:
     """Add a paragraph to the error's message."""
-    error.args = (f"{error}\n{text}".strip(),)
+    message = f"{error}\n{text}".strip()
+    if not isinstance(error, RankError) or not isinstance(error, type(error.original)):
+        error.args = (message,)  # Otherwise they are those of the rank's exception.
+    if isinstance(error, RankError):
+        error._nbaccel_message = message
     if isinstance(error, KeyboardInterrupt):
         vars(error)["_render_traceback_"] = _Rendering(error)
     return error

@@ -170,3 +170,13 @@ def test_autoreload_and_future_imports_reach_the_ranks(new_kernel):
     file.write_text("def answer(): return 22")
     os.utime(file, (0, file.stat().st_mtime + 2))
     assert kernel.on_ranks("typed(0)") == [kernel.value("answer()")] == [22]
+
+
+def test_a_cells_error_is_caught_by_its_own_class_and_still_shown_as_ours(kernel):
+    cell = kernel.fail("%%distributed -n 2\n{}['lr']")
+    assert cell.error["ename"] == "RankError" and "keep their variables" in cell.error["evalue"]
+    assert "{}['lr']" in cell.traceback
+    assert kernel.value("isinstance(sys.last_value, KeyError), sys.last_value.args") == (
+        True,
+        ("lr",),
+    )
