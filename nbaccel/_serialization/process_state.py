@@ -35,7 +35,8 @@ class Randomness:
 def capture() -> ProcessState:
     environment = dict(os.environ)
     if "HF_TOKEN" not in environment and "google.colab" in sys.modules:
-        environment.update(_colab_secret())
+        with suppress(Exception):
+            environment["HF_TOKEN"] = _colab_secret()
     settings, directory = {}, None
     for name, (read, _) in _SETTINGS.items():
         # One that this torch lacks, or refuses to read because its successor is in use.
@@ -85,13 +86,14 @@ def apply_randomness(randomness: Randomness, device: torch.device) -> None:
 
 
 @functools.cache
-def _colab_secret() -> dict[str, str]:
-    """Colab hands secrets only to the kernel, through its browser tab."""
-    try:
-        token = importlib.import_module("google.colab.userdata").get("HF_TOKEN")
-    except Exception:  # there is none, or this notebook may not read it
-        return {}
-    return {"HF_TOKEN": token.strip()} if token else {}
+def _colab_secret() -> str:
+    """Colab hands secrets only to the kernel, through its browser tab.
+
+    Raises if there is none that this notebook may read, so that only a token is remembered.
+    """
+    if not (token := importlib.import_module("google.colab.userdata").get("HF_TOKEN")):
+        raise LookupError("HF_TOKEN")
+    return str(token).strip()
 
 
 _Setting = tuple[Callable[[], Any], Callable[[Any], Any]]
