@@ -79,12 +79,12 @@ def set_notebook_defaults(**settings: Any) -> None:
     _notebook = schema.clean(settings)
 
 
-def for_ranks(settings: Settings, *, binding: bool = False) -> dict[str, str]:
+def for_ranks(settings: Settings) -> dict[str, str]:
     """The environment that makes `resolve()` in a rank give `settings`.
 
-    With `binding`, what was asked for counts there as asked for too.
+    What was asked for counts there as asked for too.
     """
-    asked = {name: getattr(settings, name) for name in settings.asked if binding}
+    asked = {name: getattr(settings, name) for name in settings.asked}
     # An empty variable is one not given, and masks what the rank would inherit.
     environment = dict.fromkeys(_VARIABLES.values(), "")
     for name, value in (settings.chosen() | asked).items():

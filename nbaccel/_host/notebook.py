@@ -201,4 +201,4 @@ class NotebookHost:
             rdzv_backend="static",
             max_restarts=0,
         )
-        return {**os.environ, **resolve.for_ranks(settings, binding=True)}
+        return {**os.environ, **resolve.for_ranks(settings)}

@@ -74,7 +74,7 @@ class ScriptHost:
             **os.environ,
             **network.interfaces(meeting.status.main_address),
             **layout.environment,
-            **resolve.for_ranks(settings, binding=True),
+            **resolve.for_ranks(settings),
             "ROLE_NAME": "default",
             "ROLE_WORLD_SIZE": str(meeting.world_size),
             "GROUP_WORLD_SIZE": str(meeting.machines),

@@ -57,7 +57,8 @@ def restart(shell: Any, ranks: int | None = None, mixed_precision: str | None = 
         before, now = _defaults_at_start, arguments.settings(None)
         if ranks is None and now.num_processes == before.num_processes:
             ranks = _session.plan.ranks
-        if mixed_precision is None and now.mixed_precision == before.mixed_precision:
+        was_asked = "mixed_precision" in _session.plan.settings.asked
+        if mixed_precision is None and was_asked and now.mixed_precision == before.mixed_precision:
             mixed_precision = _session.plan.settings.mixed_precision
     # First, so that a bad option costs nothing.
     wanted = plan.for_settings(arguments.settings(ranks, mixed_precision=mixed_precision))

@@ -50,7 +50,7 @@ def test_a_flag_beats_the_files_other_name_for_the_sharding_strategy(order):
 
 def test_a_default_given_as_a_flag_binds_in_the_ranks(monkeypatch):
     settings = resolve.for_command({"mixed_precision": "no"}).settings
-    for variable, value in resolve.for_ranks(settings, binding=True).items():
+    for variable, value in resolve.for_ranks(settings).items():
         monkeypatch.setenv(variable, value)
     assert resolve.resolve().asked == {"mixed_precision"}
 
