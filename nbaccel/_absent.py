@@ -109,8 +109,7 @@ _OF_MODULES = {
         verify_operation""",
     "Name trackers in `Accelerator(log_with=...)`, or pass it an instance of your own "
     "`GeneralTracker`. `accelerator.get_tracker(name)` gives one that has started.": """
-        AimTracker ClearMLTracker CometMLTracker DVCLiveTracker filter_trackers
-        get_available_trackers register_tracker_class SwanLabTracker TrackioTracker""",
+        filter_trackers get_available_trackers register_tracker_class""",
     "Use `is_torch_xla_available(check_is_tpu=True)`.": "is_tpu_available",
     'Run `pip install "nbaccel[tpu]"`.': "install_xla",
     "Use `patch_environment` or `clear_environment`.": "purge_accelerate_environment",

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -65,6 +66,13 @@ class LibraryTracker(GeneralTracker):
 
     package: str | None = None
     """What must be installed."""
+
+    @classmethod
+    def obstacle(cls) -> str | None:
+        """What it needs and lacks on this machine."""
+        if cls.package and find_spec(cls.package) is None:
+            return f"a package that is not installed: pip install {cls.package}"
+        return None
 
     @classmethod
     def for_project(cls, name: str, logging_dir: Any, /, **options: Any) -> "LibraryTracker":

@@ -3,6 +3,7 @@
 import json
 import os
 import warnings
+from importlib.util import find_spec
 from typing import Any
 
 from nbaccel._tracking.base import LibraryTracker, flatten
@@ -41,6 +42,16 @@ class MLflowTracker(LibraryTracker):
         self._next_step = 0
         self._mlflow: Any = None
         self.active_run: Any = None
+
+    @classmethod
+    def obstacle(cls) -> str | None:
+        if (lacking := super().obstacle()) or (find_spec("sqlalchemy") and find_spec("alembic")):
+            return lacking
+        import mlflow
+
+        if not mlflow.get_tracking_uri().startswith("sqlite"):
+            return None
+        return 'more than mlflow-skinny for its SQLite store: pip install "nbaccel[mlflow]"'
 
     @property
     def tracker(self) -> Any:

@@ -3,10 +3,10 @@
 import os
 from collections.abc import Mapping, Sequence
 from enum import Enum
-from importlib.util import find_spec
 from typing import Any
 
 from nbaccel._tracking.base import GeneralTracker, LibraryTracker
+from nbaccel._tracking.borrowed import BorrowedTracker
 from nbaccel._tracking.jsonl import JSONLinesTracker
 from nbaccel._tracking.mlflow import MLflowTracker
 from nbaccel._tracking.tensorboard import TensorBoardTracker
@@ -22,17 +22,29 @@ class LoggerType(str, Enum):
     TENSORBOARD = "tensorboard"
     WANDB = "wandb"
     MLFLOW = "mlflow"
+    AIM = "aim"
+    CLEARML = "clearml"
+    COMETML = "comet_ml"
+    DVCLIVE = "dvclive"
+    SWANLAB = "swanlab"
+    TRACKIO = "trackio"
 
 
 Choice = str | GeneralTracker
 Chosen = type[LibraryTracker] | GeneralTracker
 Directory = str | os.PathLike[str] | None
 
+_ALL: list[type[LibraryTracker]] = [
+    JSONLinesTracker,
+    TensorBoardTracker,
+    WandBTracker,
+    MLflowTracker,
+]
+"""What `"all"` has always meant. Some of the others need an account as soon as they start."""
 _BUILT_IN: dict[str, type[LibraryTracker]] = {
-    kind.name: kind for kind in (JSONLinesTracker, TensorBoardTracker, WandBTracker, MLflowTracker)
+    kind.name: kind for kind in (*_ALL, *BorrowedTracker.__subclasses__())
 }
-_ACCELERATE_ONLY = ("aim", "clearml", "comet_ml", "dvclive", "swanlab", "trackio")
-KNOWN_NAMES = frozenset((*_BUILT_IN, *_ACCELERATE_ONLY))
+KNOWN_NAMES = frozenset(_BUILT_IN)
 
 
 def choose(log_with: Choice | Sequence[Choice] | None, logging_dir: Directory) -> list[Chosen]:
@@ -41,7 +53,7 @@ def choose(log_with: Choice | Sequence[Choice] | None, logging_dir: Directory) -
     chosen: list[Chosen] = []
     for choice in choices:
         if choice == "all":
-            chosen += [kind for kind in _BUILT_IN.values() if not _obstacle(kind, logging_dir)]
+            chosen += [kind for kind in _ALL if not _obstacle(kind, logging_dir)]
         elif isinstance(choice, str):
             chosen.append(_built_in(getattr(choice, "value", choice), logging_dir))
         elif choice is not None:
@@ -71,8 +83,8 @@ def _built_in(name: str, logging_dir: Directory) -> type[LibraryTracker]:
 
 
 def _obstacle(kind: type[LibraryTracker], logging_dir: Directory) -> str | None:
-    if kind.package and find_spec(kind.package) is None:
-        return f"a package that is not installed: pip install {kind.package}"
+    if obstacle := kind.obstacle():
+        return obstacle
     if kind.requires_logging_directory and logging_dir is None:
         return "a folder to write in: pass Accelerator(project_dir=...)"
     return None

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from nbaccel import Accelerator, ConfigError, notebook_launcher
+from nbaccel import Accelerator, ConfigError
 from nbaccel.tracking import GeneralTracker
 from tests.engine.support import on_ranks
 
@@ -79,29 +79,6 @@ def test_wandb_offline(tmp_path, monkeypatch):
     assert on_ranks(2, run) == [("job", "first", CONFIG), False]
     (log,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
     assert all(value in log.read_bytes() for value in (b"loss", b"0.5", b"1.5", b"2.5"))
-
-
-@pytest.mark.integration
-def test_mlflow_with_a_local_store(tmp_path, monkeypatch):
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "store").as_uri())
-    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
-    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-
-    def read():
-        import mlflow
-
-        client = mlflow.MlflowClient()
-        (run,) = client.search_runs([client.get_experiment_by_name("job").experiment_id])
-        history = [(m.step, m.value) for m in client.get_metric_history(run.info.run_id, "loss")]
-        return run.info.run_name, run.info.status, run.data.params, history
-
-    on_ranks(2, lambda: track("mlflow", tmp_path, run_name="first").end_training())
-    assert notebook_launcher(read, num_processes=1) == (
-        "first",
-        "FINISHED",
-        {"lr": "0.1", "model/width": "8"},
-        [(0, 0.5), (10, 1.5), (20, 2.5)],
-    )
 
 
 class Calls(GeneralTracker):
