@@ -74,6 +74,8 @@ class Charts:
             self._records.append(record.for_source(metrics.source))
         self._records[run].add(rank, metrics)
         for name, (steps, values) in metrics.series.items():
+            if name in metrics.undrawn:
+                continue
             name += f" (run {run + 1})" if run else ""
             if name in self._curves or len(self._curves) < _MOST_CHARTS:
                 self._curves.setdefault(name, Curve()).add(rank, steps, values)

@@ -38,3 +38,5 @@ class Metrics(Event):
     source: str
     """Names the `Accelerator`, so that its history can go on from cell to cell."""
     series: Mapping[str, Points]
+    undrawn: frozenset[str] = frozenset()
+    """Names that are recorded, and get no chart."""

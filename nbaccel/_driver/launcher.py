@@ -152,7 +152,7 @@ class Launch:
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
         shared = SharedObjects()
-        payload = _pack(function, args, kwargs, shared)
+        payload = _pack(function, args, kwargs, shared, self.plan.settings.num_processes or 1)
         allowed = self.plan.settings.max_restarts
 
         def announce(restart: int, error: Exception) -> None:
@@ -227,8 +227,9 @@ def _pack(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     shared: SharedObjects,
+    ranks: int,
 ) -> Payload:
-    packer = _NotingModels(vars(sys.modules["__main__"]), shared)
+    packer = _NotingModels(vars(sys.modules["__main__"]), shared, ranks)
     name = getattr(function, "__name__", "")
     packer.add(name if name.isidentifier() else "function", function)
     packer.add("args", tuple(args))

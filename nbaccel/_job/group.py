@@ -10,7 +10,19 @@ from nbaccel._host.base import Host
 from nbaccel._job.diagnosis import Place
 from nbaccel._job.events import FromRank, JobEvent, Question
 from nbaccel._job.rank_state import RankState
-from nbaccel._protocol.messages import Done, Drawn, Probe, Release, Reply, RunTask, Snapshot, Task
+from nbaccel._libraries import remote
+from nbaccel._protocol.messages import (
+    Done,
+    Drawn,
+    Probe,
+    Release,
+    Reply,
+    Request,
+    Response,
+    RunTask,
+    Snapshot,
+    Task,
+)
 from nbaccel._runtime.events import ClearOutput, Display, Event
 from nbaccel._serialization.shared_objects import SharedObjects
 
@@ -71,6 +83,8 @@ class RankGroup:
                 self[rank].take(message, self.clock())
                 if isinstance(message, Display | ClearOutput):
                     self.send(self[rank], Drawn())
+                if isinstance(message, Request):
+                    self.send(self[rank], Response(message.number, remote.respond(message.data)))
                 if isinstance(message, Event):
                     self.events.append(FromRank(rank, message))
                 elif not isinstance(message, Snapshot):

@@ -53,6 +53,14 @@ class Reply:
 
 
 @dataclass(frozen=True)
+class Response:
+    """Answers the `Request` of this number."""
+
+    number: int
+    data: bytes
+
+
+@dataclass(frozen=True)
 class Drawn:
     """A display has taken its place after the text so far, so the rank may print again."""
 
@@ -105,6 +113,14 @@ class Failed:
 class Ask:
     prompt: str
     password: bool = False
+
+
+@dataclass(frozen=True)
+class Request:
+    """A call on an object that has stayed in the kernel."""
+
+    number: int
+    data: bytes
 
 
 @dataclass(frozen=True)

@@ -157,7 +157,7 @@ def take_comm_hooks(ddp: nn.Module) -> list[tuple[Any, Any]]:
 
 # Modules
 
-MODULE_TABLES = PARAMETERS, _, _ = ("_parameters", "_buffers", "_modules")
+MODULE_TABLES = PARAMETERS, _, CHILDREN = ("_parameters", "_buffers", "_modules")
 """The attributes under which a module keeps its parameters, buffers and children."""
 own_parameters, own_buffers, own_children = map(_attribute, MODULE_TABLES)
 unsaved_buffers = _attribute("_non_persistent_buffers_set")

@@ -17,6 +17,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from nbaccel._ipc.descriptors import anonymous_file
+from nbaccel._libraries import registry as libraries
 from nbaccel._runtime import sources, torch_compat, wrappers
 from nbaccel._runtime.capacity import available_memory
 from nbaccel._runtime.devices import ADDRESSED
@@ -63,6 +64,9 @@ class _Refusal(Exception):
 class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     """Packs values one after another. Parts that they share stay shared."""
 
+    ranks: int | None = None
+    """How many the job has, if that is where the values go."""
+
     def __init__(self) -> None:
         self._file = _File()
         super().__init__(self._file, protocol=5)
@@ -101,7 +105,9 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if is_definition(value):
             return self.reduce_definition(value)
         try:
-            return self.reduce_instance(value)
+            reduced = self.reduce_instance(value)
+            is_model = issubclass(type(value), torch.nn.Module)
+            return libraries.tidy_model(value, reduced) if is_model else reduced
         except (MemoryError, RecursionError):
             raise
         except Exception as error:
@@ -132,7 +138,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return unpacking.window, (self._view(value),)
         if (inner := self.unwrapped(value)) is not value:
             return wrappers.reduce_to(inner)
-        if reduced := reducers.reduce_instance(value):
+        if reduced := reducers.reduce_instance(value) or libraries.reduce(value, self.ranks):
             return reduced
         reducer = self.dispatch_table.get(kind) or copyreg.dispatch_table.get(kind)
         reduced = reducer(value) if reducer else value.__reduce_ex__(5)
@@ -195,9 +201,9 @@ def _too_large(labels: list[str], error: MemoryError) -> TransferError:
 class ToRanks(Packer):
     """Packs the kernel's values. Functions of `namespace` will live in the rank's `__main__`."""
 
-    def __init__(self, namespace: dict[str, Any], shared: SharedObjects) -> None:
+    def __init__(self, namespace: dict[str, Any], shared: SharedObjects, ranks: int) -> None:
         super().__init__()
-        self.namespace, self.shared = namespace, shared
+        self.namespace, self.shared, self.ranks = namespace, shared, ranks
         self.introduced: dict[int, Any] = {}
 
     def introduce(self, value: Any) -> None:

@@ -11,11 +11,14 @@ from typing import Any
 import torch
 
 from nbaccel._serialization.functions import is_local, names_in
+from nbaccel.errors import TransferError
 
 _SEARCH_LIMIT = 200_000
 
 
 def explain(path: str, value: Any, error: Exception) -> str:
+    if isinstance(error, TransferError):
+        return f"`{path}` {error}"
     return (
         f"`{path}` cannot be pickled, so it cannot travel to another process. "
         f"It is a {type(value).__name__} ({type(error).__name__}: {error}).\n"

@@ -6,14 +6,14 @@ import os
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import torch
 
 from nbaccel._ipc.descriptors import Descriptor
 from nbaccel._runtime import sources, torch_compat
-from nbaccel._serialization import memory
+from nbaccel._serialization import memory, mending
 from nbaccel._serialization.payload import Payload
 from nbaccel._serialization.shared_objects import SharedObjects
 
@@ -33,12 +33,15 @@ class LeftBehind:
     path: str
     kind: str
     reason: str
+    removed: str = ""
+    """The hook or patch of a model that was taken out, since it needed this part."""
 
     def __reduce__(self) -> Any:
         return left_behind, (self.path, self.kind, self.reason)
 
     def __str__(self) -> str:
-        return f"`{self.path}` (a {self.kind}): {self.reason}"
+        removal = self.removed and f". Removed {self.removed}, which needed it."
+        return f"`{self.path}` (a {self.kind}): {self.reason}{removal}"
 
 
 @dataclass
@@ -102,9 +105,14 @@ def _load(payload: Payload, opening: _Opening, kind: Callable[[Any], Any], count
     unpickler = kind(io.BufferedReader(_Cursor(payload.file)))
     reset = _opening.set(opening)
     try:
-        return [unpickler.load() for _ in range(count)]
+        values = [unpickler.load() for _ in range(count)]
     finally:
         _opening.reset(reset)
+    if opening.missing:
+        removed = mending.mend(unpickler.memo.copy().values(), opening.missing)
+        parts = (replace(part, removed=removed.get(id(part), "")) for part in opening.missing)
+        opening.missing[:] = sorted(parts, key=lambda part: not part.removed)
+    return values
 
 
 class _Cursor(io.RawIOBase):

@@ -19,7 +19,7 @@ Join = Callable[[Any], Tensor]
 """Makes a parameter whole, with every rank's help."""
 
 _CALL = "return"
-_HOOKS = [name for name, value in vars(nn.Module()).items() if "hooks" in name and value == {}]
+HOOKS = [name for name, value in vars(nn.Module()).items() if "hooks" in name and value == {}]
 
 
 @dataclass
@@ -100,7 +100,7 @@ def reverted_on_return(
 
 def _members(module: nn.Module) -> set[Any]:
     """The names of its attributes, and the numbers of its hooks."""
-    return {*vars(module), *(number for name in _HOOKS for number in getattr(module, name))}
+    return {*vars(module), *(number for name in HOOKS for number in getattr(module, name))}
 
 
 def _pickle_without(
@@ -119,7 +119,7 @@ def _pickle_without(
     def reduce() -> tuple[Any, ...]:
         copy = object.__new__(kind)
         vars(copy).update(without(vars(module)))
-        vars(copy).update({name: users_hooks(name) for name in _HOOKS})
+        vars(copy).update({name: users_hooks(name) for name in HOOKS})
         del vars(copy)[wrappers.REDUCER]
         if tidy is not None:
             tidy(module, copy)

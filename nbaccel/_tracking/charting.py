@@ -1,6 +1,7 @@
 """Batches logged scalars for the live chart."""
 
 import os
+import re
 import time
 from collections import deque
 from collections.abc import Mapping
@@ -16,7 +17,9 @@ _STALLED_SECONDS = 0.3
 
 
 class ChartFeed:
-    def __init__(self) -> None:
+    def __init__(self, undrawn: re.Pattern[str] | None = None) -> None:
+        """Names that match `undrawn` reach `history()`, and get no chart."""
+        self._undrawn = undrawn
         self._source = os.urandom(8).hex()
         self._points: deque[tuple[str, float, float]] = deque()
         self._added = 0.0
@@ -51,4 +54,5 @@ class ChartFeed:
                 steps.append(step)
                 numbers.append(value)
         if series:
-            outlet.send(Metrics(self._source, series))
+            undrawn = frozenset(filter(self._undrawn.fullmatch, series) if self._undrawn else ())
+            outlet.send(Metrics(self._source, series, undrawn))

@@ -1,6 +1,7 @@
 """Takes `Accelerator.log` to the live chart and to each tracker."""
 
 import math
+import re
 from collections import deque
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -21,7 +22,9 @@ Options = Mapping[str, Mapping[str, Any]]
 class Trackers:
     """One `Accelerator`'s trackers. Every rank makes the same calls; none is a collective."""
 
-    def __init__(self, log_with: Any, logging_dir: registry.Directory) -> None:
+    def __init__(
+        self, log_with: Any, logging_dir: registry.Directory, undrawn: re.Pattern[str] | None = None
+    ) -> None:
         self._chosen = registry.choose(log_with, logging_dir)
         self._names = [chosen.name for chosen in self._chosen]
         self._logging_dir = logging_dir
@@ -29,7 +32,7 @@ class Trackers:
         """The trackers that are started and that write on this rank."""
         self._started = False
         self._unread: deque[tuple[Reading, Options]] = deque()
-        self._chart = ChartFeed()
+        self._chart = ChartFeed(undrawn)
         self._next_step: float = 0
         self._call: outlet.Call | None = None
 

@@ -20,12 +20,20 @@ import torch
 from nbaccel._ipc.channel import Channel
 from nbaccel._ipc.descriptors import Descriptor
 from nbaccel._ipc.wiring import DUMP_STACK, Wiring
+from nbaccel._libraries import remote
 from nbaccel._protocol.messages import Stopped
 from nbaccel._protocol.setup import Setup
 from nbaccel._runtime import events, logs, topology
 from nbaccel._runtime.topology import Topology
 from nbaccel._serialization import overrides, process_state
-from nbaccel._worker.patches import call_tracking, group_creation, hosting, progress_bars, prompts
+from nbaccel._worker.patches import (
+    call_tracking,
+    group_creation,
+    hosting,
+    libraries,
+    progress_bars,
+    prompts,
+)
 from nbaccel._worker.rank import Rank, of_this_thread
 
 
@@ -93,6 +101,10 @@ class _Worker:
         os.register_at_fork(after_in_child=_leave_rank)
         prompts.install(lambda prompt, password: self._rank().ask(prompt, password))
         progress_bars.install()
+        libraries.install()
+        remote.install(
+            remote.Kernel(lambda data: self._rank().request(data), group_creation.meeting_store)
+        )
         if len(self._lines) > 1:
             vars(sys).update(
                 stdout=hosting.StreamByThread(sys.stdout), stderr=hosting.StreamByThread(sys.stderr)
@@ -138,4 +150,5 @@ class _Worker:
 def _leave_rank() -> None:
     """A DataLoader's worker is no rank."""
     events.install_sink(None)
+    remote.install(None)
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -1,5 +1,6 @@
 """One rank: runs the kernel's tasks on its own thread, while a side thread stays reachable."""
 
+import itertools
 import logging
 import os
 import queue
@@ -27,6 +28,8 @@ from nbaccel._protocol.messages import (
     Ready,
     Release,
     Reply,
+    Request,
+    Response,
     RunTask,
     Stop,
 )
@@ -77,6 +80,8 @@ class Rank:
         self._tasks: queue.SimpleQueue[RunTask | None] = queue.SimpleQueue()
         self._replies: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         self._drawn = threading.Event()
+        self._request_numbers = itertools.count()
+        self._responses: dict[int, queue.SimpleQueue[bytes]] = {}
 
     def serve(self) -> None:
         """Run tasks until told to stop."""
@@ -187,6 +192,8 @@ class Rank:
                 releasing.release(self.device)
             case Reply(text):
                 self._replies.put(text)
+            case Response(number, data):
+                self._responses.pop(number).put(data)
             case Drawn():
                 self._drawn.set()
 
@@ -208,6 +215,13 @@ class Rank:
         if (text := self._replies.get()) is None:
             raise EOFError("input() was called in a rank, but nobody can type here")
         return text
+
+    def request(self, data: bytes) -> bytes:
+        """The kernel's response to `data`."""
+        number = next(self._request_numbers)
+        response = self._responses[number] = queue.SimpleQueue()
+        self._channel.send(Request(number, data))
+        return response.get()
 
     def own(self, kind: Callable[["Rank"], T]) -> T:
         """This rank's one object of `kind`, which tasks keep between them."""

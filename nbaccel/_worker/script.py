@@ -24,7 +24,7 @@ from nbaccel._protocol.messages import Failed
 from nbaccel._protocol.script import Command
 from nbaccel._runtime import echoes
 from nbaccel._worker import failures, threads
-from nbaccel._worker.patches import import_hooks
+from nbaccel._worker.patches import import_hooks, libraries
 
 _PR_SET_PDEATHSIG = 1
 
@@ -41,6 +41,7 @@ def main(descriptor: int, launcher: int, path: list[str], modules: set[str]) -> 
             del sys.modules[name]  # the script has its own module of that name
     failed_ranks: list[int] = []
     _monitor_once_torch_is_imported(channel, failed_ranks)
+    libraries.install()
     process, pid = int(os.environ["RANK"]), os.getpid()
 
     def run(rank: int) -> None:

@@ -56,7 +56,7 @@ class Session:
         self._sharing = Sharing(shell.user_global_ns, shell.user_ns_hidden)
         self._process_state = process_state.capture()
         self.group = WorkerGroup(plan, SharedObjects())
-        self._sender = VariableSender(self._sharing, self.group.shared)
+        self._sender = VariableSender(self._sharing, self.group.shared, self.group.world_size)
         self.health = Health(self.group, self._sharing)
         self._reloads = modules.ReloadCounter(shell.extension_manager.loaded)
         self._editions = self._reloads.now()

@@ -176,25 +176,57 @@ def test_an_edit_to_a_local_module_is_seen_even_within_a_second(kernel):
     assert kernel.value("first, notebook_launcher(local.answer)") == (1, 2)
 
 
-def test_colabs_secret_reaches_the_ranks_and_is_never_shown(kernel):
+def test_colabs_secret_reaches_the_ranks_once_added_and_is_never_shown(kernel):
     cell = kernel.fail("""
         import types
         from unittest import mock
-        userdata = types.SimpleNamespace(get={"HF_TOKEN": "hf_" + "secret"}.get)
+        secrets = {}
+        userdata = types.SimpleNamespace(get=secrets.__getitem__)
         modules = {"google.colab": types.ModuleType("colab"), "google.colab.userdata": userdata}
         def token():
             import huggingface_hub
             return huggingface_hub.get_token()
         sys.modules.update(modules)
         try:
+            before = notebook_launcher(lambda: os.environ.get("HF_TOKEN"))
+            secrets["HF_TOKEN"] = "hf_" + "secret"
             found = notebook_launcher(token)
             notebook_launcher(lambda: 1 / 0)
         finally:
             for name in modules:
                 del sys.modules[name]
     """)
-    assert kernel.value("found, 'HF_TOKEN' in os.environ") == ("hf_secret", False)
+    assert kernel.value("before, found, 'HF_TOKEN' in os.environ") == (None, "hf_secret", False)
     assert "hf_secret" not in str(cell.messages)
+
+
+def test_no_placeholder_is_left_where_it_would_break_a_model(kernel):
+    cell = kernel.run("""
+        import functools, threading
+
+        def locked(lock, call, *args):
+            with lock:
+                return call(*args)
+
+        class Unpicklable(nn.Identity):
+            def __getstate__(self):
+                raise TypeError("not this one")
+
+        def hooked(model):
+            lock = threading.Lock()
+            model[0].forward = functools.partial(locked, lock, model[0].forward)
+            model[1].register_forward_pre_hook(lambda *_: lock.locked() or None)
+            model[1].register_forward_hook(lambda module, args, output: output * 2)
+            model.lock = lock
+            return model, nn.Sequential(nn.Linear(2, 2), Unpicklable())
+
+        plain = nn.Sequential(nn.Linear(2, 2), nn.Tanh())
+        mended, partial = notebook_launcher(hooked, (plain,))
+        assert torch.equal(mended(torch.ones(2)), plain(torch.ones(2)) * 2)
+        assert list(partial.double().state_dict()) == ["0.weight", "0.bias"]
+    """)
+    assert "Removed the patch of `forward` on a Linear and a hook on a Tanh" in cell.text
+    assert "not this one" in kernel.fail("partial(torch.ones(2).double())").error["evalue"]
 
 
 def test_what_cannot_be_sent_is_named_by_its_path(kernel):
@@ -289,3 +321,13 @@ def test_a_cells_optimizer_that_the_kernel_has_used_still_runs_torchs_global_hoo
             return len(calls)
     """)
     assert kernel.value("hooks_called(), notebook_launcher(hooks_called)") == (1, 1)
+
+
+def test_a_library_that_is_not_used_is_not_loaded(kernel):
+    kernel.run("""
+        def loaded(model):
+            unused = ("accelerate", "lightning", "optuna", "transformers")
+            return [name for name in sys.modules if name.rpartition(".")[2] in unused], model
+        in_rank, _ = notebook_launcher(loaded, (nn.Linear(1, 1),), 2)
+    """)
+    assert kernel.value("in_rank") == []

@@ -198,6 +198,7 @@ def test_a_module_keeps_its_members_in_three_tables():
     assert list(compat.own_children(module)) == ["first", "second"]
     assert compat.unsaved_buffers(module) == {"scratch"}
     assert vars(module)[compat.PARAMETERS] is compat.own_parameters(module)
+    assert vars(module)[compat.CHILDREN] is compat.own_children(module)
     assert set(compat.MODULE_TABLES) <= vars(module).keys()
     compat.apply_to_tensors(module, torch.Tensor.double)
     assert module.scratch.dtype == torch.float64

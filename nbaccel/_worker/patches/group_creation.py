@@ -76,8 +76,14 @@ def _init_process_group(*args: Any, **kwargs: Any) -> None:
     return groups.connect(groups.live()[0], _place.device)
 
 
+def meeting_store() -> dist.Store:
+    """A new connection to the store at which the ranks meet. It needs no process group."""
+    assert _place is not None
+    return dist.TCPStore(_place.address.host, _place.address.port, wait_for_workers=False)
+
+
 def _fresh_store(place: _Place, timeout: Any) -> dist.Store:
-    client = dist.TCPStore(place.address.host, place.address.port, wait_for_workers=False)
+    client = meeting_store()
     client.set_timeout(timeout)
     store = dist.PrefixStore(f"groups/{place.groups_made}", client)
     await_everyone(store, timeout.total_seconds())

@@ -26,8 +26,8 @@ _CONSTANTS = (ModuleType, str, int, float)
 class VariableSender:
     """Brings ranks up to date with the kernel."""
 
-    def __init__(self, sharing: Sharing, shared: SharedObjects) -> None:
-        self.sharing, self.shared = sharing, shared
+    def __init__(self, sharing: Sharing, shared: SharedObjects, world_size: int) -> None:
+        self.sharing, self.shared, self.world_size = sharing, shared, world_size
         self.as_entered: dict[int, Hashable] = {}
         """By token, how each tensor, model and dataset stood when the ranks got it."""
         self.pulled: set[int] = set()
@@ -163,7 +163,7 @@ class _Packer(ToRanks):
         needs: Mapping[str, Need],
         is_lacking: Callable[[str], bool],
     ) -> None:
-        super().__init__(sender.sharing.namespace, sender.shared)
+        super().__init__(sender.sharing.namespace, sender.shared, sender.world_size)
         self._sender, self._named, self._lacking = sender, named, lacking
         self._is_lacking = is_lacking
         self.current = ""

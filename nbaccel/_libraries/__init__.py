@@ -1,0 +1,1 @@
+"""What is particular to one training library. Each file is loaded only when its library is used."""
