@@ -58,6 +58,17 @@ def test_launches_follow_each_other_on_one_port_and_return_their_own_ranks(kerne
     assert printed == ["[(0, [0, 1])]\n" * 4, "[(1, [0, 1])]\n" * 4]
 
 
+def test_the_main_rank_saves_alone_once_the_other_machine_has_finished(kernels):
+    code = """
+        def save():
+            accelerator = nbaccel.Accelerator()
+            accelerator.prepare(torch.nn.Linear(1, 1))
+            return accelerator.is_main_process and accelerator.save_state("alone").name
+        print(launch(save))
+    """
+    assert on_both(kernels, code) == ["alone\n", "False\n"]
+
+
 def test_with_c10d_the_notebooks_need_no_numbers(kernels):
     printed = on_both(kernels, "print(launch(everyone, node_rank=None, rdzv_backend='c10d'))")
     assert sorted(printed) == ["(0, [0, 1])\n", "(1, [0, 1])\n"]
