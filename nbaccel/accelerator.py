@@ -181,8 +181,13 @@ class Accelerator(Process):
 
     @property
     def native_amp(self) -> bool:
-        """Whether prepared models run under autocast."""
-        return self._strategy.precision.dtype is not None
+        """Whether prepared models run under autocast. Assign `False` to turn that off."""
+        precision = self._strategy.precision
+        return precision.dtype is not None and precision.uses_autocast
+
+    @native_amp.setter
+    def native_amp(self, value: bool) -> None:
+        self._strategy.precision.uses_autocast = value
 
     @property
     def scaler(self) -> torch.amp.GradScaler | None:

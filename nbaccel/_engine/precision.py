@@ -21,6 +21,7 @@ class Precision:
         self.device = device
         self.dtype = _DTYPES.get(name)
         """What autocast computes in; `None` without mixed precision."""
+        self.uses_autocast = True
         self._autocast = find(handlers, AutocastKwargs)
         self.scaler: torch.amp.GradScaler | None = None
         if name == "fp16" and (scaling := find(handlers, GradScalerKwargs)).enabled:
@@ -29,7 +30,7 @@ class Precision:
         self._overflows: dict[int, list[Tensor]] = {}
 
     def autocast(self, options: AutocastKwargs | None = None) -> AbstractContextManager[object]:
-        if self.dtype is None:
+        if self.dtype is None or not self.uses_autocast:
             return nullcontext()
         return torch.autocast(self.device.type, self.dtype, **(options or self._autocast).to_dict())
 

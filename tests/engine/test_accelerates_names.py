@@ -187,6 +187,14 @@ def test_on_two_ranks_attributes_and_loops_are_accelerates(tmp_path, monkeypatch
         assert list(map(repr, ours)) == list(map(repr, theirs))
 
 
+def test_native_amp_can_be_turned_off():
+    accelerator = nbaccel.Accelerator(cpu=True, mixed_precision="bf16")
+    accelerator.native_amp = False
+    model, x = Net(), torch.ones(4)
+    assert not accelerator.native_amp
+    assert torch.equal(accelerator.prepare(model)(x), Net()(x))
+
+
 def test_a_state_with_no_arguments_describes_the_newest_accelerator():
     state = nbaccel.state
     nbaccel.Accelerator(cpu=True, mixed_precision="bf16")

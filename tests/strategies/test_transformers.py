@@ -5,6 +5,7 @@ import torch
 
 from nbaccel import Accelerator, DeepSpeedPlugin, notebook_launcher
 from nbaccel import FullyShardedDataParallelPlugin as Fsdp
+from nbaccel.state import AcceleratorState
 
 pytestmark = pytest.mark.integration
 
@@ -50,6 +51,11 @@ def test_lora_trains_generates_and_saves_an_adapter_that_peft_opens(base, tmp_pa
 
     def train():
         accelerator = Accelerator(cpu=True, **options)
+        plugin = AcceleratorState().deepspeed_plugin
+        if "deepspeed_plugin" in options:
+            assert plugin is accelerator.deepspeed_plugin and plugin.zero3_init_flag
+            with plugin.zero3_init_context_manager(enable=False):
+                assert all(parameter.numel() for parameter in pretrained(base).parameters())
         model = pretrained(base)
         if "deepspeed_plugin" in options:
             assert all(parameter.numel() == 0 for parameter in model.parameters())

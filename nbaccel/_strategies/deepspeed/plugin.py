@@ -3,8 +3,11 @@
 import copy
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +16,9 @@ from nbaccel.errors import ConfigError
 
 _KEYS = {"transformer_moe_cls_names": "deepspeed_moe_layer_cls_names"}
 _NOT_KEYS = ("hf_ds_config", "is_train_batch_min", "deepspeed_config")
+_TRANSFORMERS = "transformers.integrations.deepspeed"
+
+_announced: Callable[[], Any] = lambda: None  # noqa: E731
 
 
 @dataclass
@@ -59,6 +65,43 @@ class DeepSpeedPlugin:
         given = {_KEYS.get(name, name): getattr(self, name) for name in names}
         section: dict[str, Any] = schema.clean({"deepspeed_config": given})["deepspeed_config"]
         return section
+
+    @contextmanager
+    def zero3_init_context_manager(self, enable: bool = False) -> Iterator[None]:
+        """Override `zero3_init_flag` in the block, as for a frozen model that is never prepared.
+
+        Args:
+            enable: Whether `from_pretrained` shards a model as it builds it.
+
+        Returns:
+            A context manager.
+        """
+        if (announcement := _announced()) is None:
+            if enable and self.zero_stage == 3:
+                raise ConfigError("enable=True needs an Accelerator with zero3_init_flag=True.")
+            yield
+            return
+        integration = import_module(_TRANSFORMERS)
+
+        def switch(on: bool) -> None:
+            integration.unset_hf_deepspeed_config()
+            if on:
+                integration.set_hf_deepspeed_config(announcement)
+
+        before = integration.is_deepspeed_zero3_enabled()
+        switch(enable)
+        try:
+            yield
+        finally:
+            switch(before)
+
+
+def announce(config: dict[str, Any]) -> Any:
+    """Have transformers shard models as it builds them, for as long as the result lives."""
+    global _announced
+    announcement = import_module(_TRANSFORMERS).HfDeepSpeedConfig(config)
+    _announced = weakref.ref(announcement)
+    return announcement
 
 
 def read(source: Any) -> dict[str, Any]:

@@ -27,7 +27,12 @@ from nbaccel._strategies.deepspeed.optimizer import (
     ZeroOptimizer,
     as_local_rank,
 )
-from nbaccel._strategies.deepspeed.plugin import DeepSpeedPlugin, DummyOptim, DummyScheduler
+from nbaccel._strategies.deepspeed.plugin import (
+    DeepSpeedPlugin,
+    DummyOptim,
+    DummyScheduler,
+    announce,
+)
 from nbaccel._strategies.sharding import Sharding, around_forward, has_statistics
 from nbaccel.errors import ConfigError
 
@@ -79,7 +84,8 @@ class DeepSpeed(Sharding):
         self.precision.scaler = None
         self._optimizer: ZeroOptimizer | None = None
         self._library = self._import()
-        if self._config.stage == 3 and self._wants_early_shards():
+        self.plugin.zero3_init_flag = self._config.stage == 3 and self._wants_early_shards()
+        if self.plugin.zero3_init_flag:
             self._shard_while_building()
 
     def _import(self) -> Any:
@@ -113,9 +119,7 @@ class DeepSpeed(Sharding):
         early = self._without_training()
         config.size_batches(early, None, self.communicator.topology.world_size)
         config.size_buckets(early, None)
-        # transformers looks for this object, to which it keeps only a weak reference.
-        integration = import_module("transformers.integrations.deepspeed")
-        self._announcement = integration.HfDeepSpeedConfig(config.finish(early))
+        self._announcement = announce(config.finish(early))
 
     def _without_training(self) -> config.Config:
         values = self._config.copy().values
