@@ -63,6 +63,12 @@ class Parser(argparse.ArgumentParser):
 class ScriptParser(Parser):
     """Its options come before a script's name. All that follows is the script's own."""
 
+    def error(self, message: str) -> NoReturn:
+        super().error(
+            f"{message}\nThe script's own arguments go after its name, and settings that have no "
+            "option go in a --config-file."
+        )
+
     def read(self, words: Sequence[str]) -> argparse.Namespace:
         end = self._script_at(words) + 1
         return argparse.Namespace(**vars(super().read(words[:end])), arguments=words[end:])

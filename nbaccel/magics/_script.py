@@ -47,6 +47,8 @@ def _command(target: str, is_module: bool, arguments: tuple[str, ...]) -> Comman
     if target.lower().endswith((".ipynb", ".ipy")):
         raise ConfigError(f"{target} is no Python script. `nbaccel launch` runs a notebook.")
     if (path := next(filter(os.path.isfile, (target, f"{target}.py")), None)) is None:
+        if os.path.isdir(target):
+            raise ConfigError(f"{target} is a folder. Name a file in it, or a package with -m.")
         hint = values.suggestion(target, map(str, Path(target).parent.glob("*.py")))
         raise ConfigError(f"There is no file {os.path.abspath(target)}.{hint}")
     return Command("script", path, arguments)

@@ -105,6 +105,7 @@ def test_errors_exits_and_interrupts_name_the_scripts_present_lines(kernel):
     assert "cleaned up" in cell.text
 
     assert "Did you mean 'job.py'?" in kernel.fail("%nbaccel run jbo.py").error["evalue"]
+    assert "is a folder" in kernel.fail("%nbaccel run .").error["evalue"]
     assert "Leave out -m" in kernel.fail("%nbaccel run -m job.py").error["evalue"]
     assert "nbaccel launch" in kernel.fail("%nbaccel run job.ipynb").error["evalue"]
 
@@ -177,7 +178,7 @@ def test_a_scripts_arguments_are_those_that_a_shell_gives(arguments, tmp_path, m
     [
         ("", "required: SCRIPT"),
         ("-n 2", "required: SCRIPT"),
-        ("--lr 0.1 train.py", "no option --lr"),
+        ("--lr 0.1 train.py", r"no option --lr\.\nThe script's own arguments go after"),
         ("-n two train.py", "invalid int"),
         ("train.py 'open", "No closing quotation"),
     ],
