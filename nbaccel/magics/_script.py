@@ -26,7 +26,10 @@ def run(options: Namespace, running: Plan | None) -> None:
     ranks, precision = options.num_processes, options.mixed_precision
     if running is not None and options.config_file is None:
         ranks = running.ranks if ranks is None else ranks
-        precision = precision or running.settings.mixed_precision
+        settings = running.settings
+        # A "no" that nobody asked for must not overrule DeepSpeed's JSON.
+        if settings.mixed_precision != "no" or "mixed_precision" in settings.asked:
+            precision = precision or settings.mixed_precision
     linecache.checkcache()  # Our errors quote the script's lines, which may have been edited.
     config = {} if options.config_file is None else {files.VARIABLE: options.config_file}
     try:
