@@ -1,9 +1,16 @@
 """Chooses the addresses that a job listens on, as few as will work."""
 
+import ctypes
+import functools
 import ipaddress
 import os
+import platform
+import re
 import socket
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 import torch.distributed as dist
@@ -12,6 +19,7 @@ from nbaccel.errors import ConfigError
 
 LOOPBACK = "127.0.0.1"
 _EVERYWHERE = ""
+_host_sources_lock = threading.Lock()
 
 
 def listening_address(main: str) -> str:
@@ -58,14 +66,58 @@ def serve(main: str, port: int) -> dist.TCPStore:
             "--main_process_port or use_port, and check that only one machine is number 0."
         ) from None
     port = listener.getsockname()[1]
-    return dist.TCPStore(
-        own_address(main),
-        port,
-        is_master=True,
-        wait_for_workers=False,
-        multi_tenant=True,
-        master_listen_fd=listener.detach(),
-    )
+    with without_name_server(is_offline()):
+        return dist.TCPStore(
+            own_address(main),
+            port,
+            is_master=True,
+            wait_for_workers=False,
+            multi_tenant=True,
+            master_listen_fd=listener.detach(),
+        )
+
+
+@functools.cache
+def is_offline() -> bool:
+    """Whether the lookup fails that torch makes for each connection to a store on loopback."""
+    try:
+        socket.getnameinfo((f"::ffff:{LOOPBACK}", 0), socket.NI_NUMERICSERV)
+    except OSError as error:
+        return error.errno == socket.EAI_AGAIN
+    return False
+
+
+@contextmanager
+def without_name_server(offline: bool) -> Iterator[None]:
+    """If `offline`, have the C library look up hosts in /etc/hosts alone, for the block.
+
+    torch connects to an IPv4 address in its IPv6 form, and asks for the name of that. No hosts
+    file has it, so the question goes to a name server, for which torch waits and then warns.
+    No other address avoids that: `::1` is missing from many containers, or from their hosts file.
+    """
+    usual = _host_sources() if offline else None
+    if usual is None:
+        yield
+        return
+    configure = ctypes.CDLL(None)["__nss_configure_lookup"]  # of <nss.h>
+    with _host_sources_lock:
+        try:
+            configure(b"hosts", b"files")
+            yield
+        finally:
+            configure(b"hosts", usual)
+
+
+def _host_sources() -> bytes | None:
+    """Where glibc looks up hosts. `None` if that cannot be changed and then put back."""
+    library, version = platform.libc_ver()
+    if library != "glibc" or tuple(map(int, version.split(".")[:2])) < (2, 33):
+        return None
+    with suppress(OSError):
+        text = Path("/etc/nsswitch.conf").read_bytes()
+        if line := re.search(rb"(?m)^\s*hosts\s*:([^#\n]+)", text):
+            return line[1].strip()
+    return b"files dns"
 
 
 def own_address(main: str) -> str:

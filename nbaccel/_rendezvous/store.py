@@ -15,6 +15,12 @@ class Address:
 
     host: str
     port: int
+    offline: bool = False
+    """Whether no name server answers. Finding that out can take seconds, so it is done once."""
+
+    def connect(self) -> dist.TCPStore:
+        with network.without_name_server(self.offline):
+            return dist.TCPStore(self.host, self.port, wait_for_workers=False)
 
 
 @dataclass
@@ -65,4 +71,4 @@ class Meeting:
 def open_meeting(ranks: int, port: int | None = None) -> Meeting:
     """A meeting of `ranks` on this machine, on a free port unless one is named."""
     store = network.serve(network.LOOPBACK, port or 0)
-    return Meeting(Address(network.LOOPBACK, store.port), ranks, store=store)
+    return Meeting(Address(network.LOOPBACK, store.port, network.is_offline()), ranks, store=store)

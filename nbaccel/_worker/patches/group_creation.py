@@ -18,6 +18,7 @@ from torch.distributed import device_mesh
 from torch.distributed import distributed_c10d as c10d
 
 from nbaccel._ipc import descriptors
+from nbaccel._rendezvous import network
 from nbaccel._rendezvous.store import Address
 from nbaccel._runtime import groups, store_barrier, topology
 from nbaccel.errors import ConfigError
@@ -47,6 +48,14 @@ def meet_at(address: Address, device: torch.device) -> None:
     global _place
     _place = _Place(address, device)
     os.environ["MASTER_PORT"] = str(address.port)
+    if address.offline:
+        dist.PrefixStore.clone = dist.TCPStore.clone = _clone_offline  # type: ignore[attr-defined]
+
+
+def _clone_offline(store: dist.Store) -> Any:
+    """A clone is one more connection."""
+    with network.without_name_server(offline=True):
+        return dist.Store.clone(store)  # type: ignore[attr-defined]
 
 
 @functools.wraps(_torch_init)
@@ -79,7 +88,7 @@ def _init_process_group(*args: Any, **kwargs: Any) -> None:
 def meeting_store() -> dist.Store:
     """A new connection to the store at which the ranks meet. It needs no process group."""
     assert _place is not None
-    return dist.TCPStore(_place.address.host, _place.address.port, wait_for_workers=False)
+    return _place.address.connect()
 
 
 def _fresh_store(place: _Place, timeout: Any) -> dist.Store:
