@@ -5,6 +5,7 @@ import math
 import sys
 import threading
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -141,7 +142,10 @@ def _report(bar: Any, message: str | None) -> bool:
 
 
 def _finite(number: Any, factor: float) -> float | None:
-    return float(number) * factor if number is not None and math.isfinite(number) else None
+    with suppress(TypeError, OverflowError):  # `None`, or an integer that no float can hold
+        if math.isfinite(scaled := float(number) * factor):
+            return scaled
+    return None
 
 
 def _describe(bar: Any, key: BarKey) -> Progress:
@@ -150,17 +154,19 @@ def _describe(bar: Any, key: BarKey) -> Progress:
         state["n"] = max(state["n"], vars(bar).get("_nbaccel_reached", 0))
     elapsed, scale = float(state["elapsed"]), state["unit_scale"]
     factor = 1.0 if scale in (True, False, None) else float(scale)
-    rate = state["rate"] or (elapsed and (state["n"] - state["initial"]) / elapsed)
+    n, initial = (_finite(state[name], factor) or 0.0 for name in ("n", "initial"))
+    rate = _finite(state["rate"], factor) or (elapsed and (n - initial) / elapsed)
     return Progress(
         key,
-        n=_finite(state["n"], factor) or 0.0,
+        n=n,
         total=_finite(state["total"], factor),
         elapsed=elapsed,
-        rate=_finite(rate, factor) if rate > 0 else None,
+        rate=_finite(rate, 1) if rate > 0 else None,
         description=str(state["prefix"] or "").rstrip().removesuffix(":"),
         postfix=str(state["postfix"] or ""),
         unit=str(state["unit"]),
         unit_divisor=int(state["unit_divisor"]) if scale and factor == 1 else None,
         colour=str(state["colour"]) if state["colour"] else None,
         leave=bar.leave is None or bool(bar.leave),
+        initial=initial,
     )

@@ -1,14 +1,18 @@
 """Reduces logged values to what a chart can show, at a constant cost for each point."""
 
 import math
+from collections import deque
 
 from nbaccel._display import chart_markup, record
 from nbaccel._display.chart_markup import Column, Summary
-from nbaccel._display.reports import Metrics
+from nbaccel._display.reports import Metrics, Points
 from nbaccel._display.surface import Rendering
+from nbaccel._runtime.topology import name_ranks
 
 _COLUMNS = 160
 _MOST_CHARTS = 24
+_LARGEST = 1e290
+"""Points are drawn no further out than this, so that their sums and differences stay finite."""
 
 
 class Curve:
@@ -18,7 +22,8 @@ class Curve:
         self._width = 2.0**-20
         # For each column: count, sum of steps, sum of values, least value, greatest value.
         self._columns: dict[int, list[float]] = {}
-        self._latest: dict[int, tuple[float, float]] = {}
+        self._recent: dict[int, deque[Points]] = {}
+        """Each rank's last batches, in which to find a step that all have reached."""
         self._not_finite: tuple[float, float] | None = None
 
     def add(self, rank: int, steps: list[float], values: list[float]) -> None:
@@ -26,23 +31,37 @@ class Curve:
             if not math.isfinite(value):
                 self._not_finite = self._not_finite or (step, value)
                 continue
+            if abs(step) > _LARGEST or abs(value) > _LARGEST:
+                step, value = (max(-_LARGEST, min(each, _LARGEST)) for each in (step, value))
             self._merge_column(int(step // self._width), [1, step, value, value, value])
             while len(self._columns) > _COLUMNS:
                 narrow, self._columns = self._columns, {}
                 self._width *= 2
                 for index, column in narrow.items():
                     self._merge_column(index // 2, column)
-        self._latest[rank] = steps[-1], values[-1]
+        self._recent.setdefault(rank, deque(maxlen=3)).append((steps, values))
 
-    def summary(self, name: str) -> Summary:
-        step = max(step for step, _ in self._latest.values())
-        last = [value for at, value in self._latest.values() if at == step]
+    def summary(self, name: str, is_final: bool) -> Summary:
+        ends = [batches[-1][0][-1] for batches in self._recent.values()]
+        step = max(ends) if is_final or len(self._at(min(ends))) < len(ends) else min(ends)
+        last = self._at(step)
         columns = [
             Column(steps / count, total / count, low, high)
             for _, (count, steps, total, low, high) in sorted(self._columns.items())
         ]
-        mean = sum(last) / len(last)
-        return Summary(name, columns, step, mean, len(self._latest), self._not_finite)
+        mean = sum(value / len(last) for value in last.values())
+        whose = f"mean of {len(last)} ranks" if len(last) > 1 else name_ranks(last)
+        whose = "" if self._recent.keys() == {0} else whose
+        return Summary(name, columns, step, mean, whose, self._not_finite)
+
+    def _at(self, step: float) -> dict[int, float]:
+        """The last value at `step` of each rank that has lately had one."""
+        return {
+            rank: values[-1 - steps[::-1].index(step)]
+            for rank, batches in self._recent.items()
+            for steps, values in batches
+            if step in steps
+        }
 
     def _merge_column(self, index: int, new: list[float]) -> None:
         column = self._columns.setdefault(index, new)
@@ -57,35 +76,47 @@ class Curve:
 class Charts:
     """The charts of one view. The points themselves go to the kernel's record."""
 
-    def __init__(self) -> None:
-        self._records: list[record.Record] = []
-        self._sources: dict[int, list[str]] = {}
-        """Each rank's accelerators. The nth of every rank make one run, as in a sweep."""
+    def __init__(self, records: record.Records) -> None:
+        self._recorder = record.Recorder(records)
+        self._heard: set[int] = set()
         self._curves: dict[str, Curve] = {}
         self._drawn: dict[str, Rendering] = {}
         self._uncharted: set[str] = set()
+        self._closed = False
 
     def update(self, rank: int, metrics: Metrics) -> bool:
         """Take `metrics`. Returns whether they are the first from `rank`."""
-        is_first = rank not in self._sources
-        if metrics.source not in (sources := self._sources.setdefault(rank, [])):
-            sources.append(metrics.source)
-        if (run := sources.index(metrics.source)) == len(self._records):
-            self._records.append(record.for_source(metrics.source))
-        self._records[run].add(rank, metrics)
-        for name, (steps, values) in metrics.series.items():
-            if name in metrics.undrawn:
-                continue
-            name += f" (run {run + 1})" if run else ""
-            if name in self._curves or len(self._curves) < _MOST_CHARTS:
-                self._curves.setdefault(name, Curve()).add(rank, steps, values)
-                self._drawn.pop(name, None)
-            else:
-                self._uncharted.add(name)
+        is_first = rank not in self._heard
+        self._heard.add(rank)
+        self._add(self._recorder.take(rank, metrics))
         return is_first
+
+    def close(self) -> list[str]:
+        """Returns what the user should be warned of."""
+        self._add(self._recorder.close())
+        self._closed = True
+        self._drawn.clear()
+        names = self._recorder.misaligned()
+        return [
+            f"The ranks logged {name!r} equally often but at different steps, since some made "
+            "more calls of log() than others. Its mean mixes steps: pass `step=` to log()."
+            for name in names[:1]
+        ]
+
+    def _add(self, filed: list[record.Filed]) -> None:
+        for run, rank, metrics in filed:
+            for name, (steps, values) in metrics.series.items():
+                if name in metrics.undrawn:
+                    continue
+                name += f" (run {run + 1})" if run else ""
+                if name in self._curves or len(self._curves) < _MOST_CHARTS:
+                    self._curves.setdefault(name, Curve()).add(rank, steps, values)
+                    self._drawn.pop(name, None)
+                else:
+                    self._uncharted.add(name)
 
     def render(self) -> Rendering:
         for name, curve in self._curves.items():
             if name not in self._drawn:
-                self._drawn[name] = chart_markup.draw(curve.summary(name))
+                self._drawn[name] = chart_markup.draw(curve.summary(name, self._closed))
         return chart_markup.gallery([self._drawn[n] for n in self._curves], len(self._uncharted))

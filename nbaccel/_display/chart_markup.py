@@ -1,18 +1,19 @@
-"""Draws a logged value as a small SVG chart, and as a line of text."""
+"""Draws a logged value as a small chart, and as a line of text."""
 
+import base64
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from nbaccel._display.markup import BLUE, FAINT, RED, escape, frame
+from nbaccel._display.markup import BLUE, FAINT, RED, escape, frame, shortened
 from nbaccel._display.surface import Rendering
 
 _WIDTH, _HEIGHT = 320, 140
-_LEFT, _RIGHT, _TOP, _BOTTOM = 46, 308, 8, 120
+_RIGHT, _TOP, _BOTTOM = 304, 8, 120
 _SPARKS = "▁▂▃▄▅▆▇█"
-_LARGEST = 1e300
-"""Values are drawn no further out than this, so that their differences stay finite."""
+_INK = "#787e85"
+"""An image cannot inherit the theme's colour. This has a contrast of about 4 on both."""
 
 
 class Column(NamedTuple):
@@ -30,7 +31,8 @@ class Summary:
     columns: Sequence[Column]
     last_step: float
     last_value: float
-    ranks: int
+    whose: str
+    """Which ranks `last_value` is of, unless only rank 0 logs."""
     not_finite: tuple[float, float] | None
     """The step and value of the first NaN or infinity."""
 
@@ -45,13 +47,15 @@ class _Axis:
     def __call__(self, value: float) -> float:
         if self.high == self.low:
             return (self.start + self.end) / 2
-        return self.start + (value - self.low) / (self.high - self.low) * (self.end - self.start)
+        # A mean may be rounded to just outside the values that it is of.
+        part = max(0.0, min((value - self.low) / (self.high - self.low), 1.0))
+        return self.start + part * (self.end - self.start)
 
     def ticks(self, smallest: float = 1e-300) -> list[float]:
         """Two to five round values in range."""
         rough = (self.high - self.low) / 4
-        if rough <= max(abs(self.low) * 1e-9, 1e-300):
-            return [self.low]
+        if rough <= max(abs(self.low) * 1e-14, 1e-300):
+            return sorted({self.low, self.high})
         power = 10.0 ** math.floor(math.log10(rough))
         gap = max(smallest, next(power * m for m in (1, 2, 5, 10, 20) if power * m >= rough))
         first, last = math.ceil(self.low / gap - 1e-9), math.floor(self.high / gap + 1e-9)
@@ -61,26 +65,29 @@ class _Axis:
 
 
 def draw(summary: Summary) -> Rendering:
-    columns = [
-        column
-        if max(map(abs, column)) <= _LARGEST
-        else Column(*(max(-_LARGEST, min(_LARGEST, x)) for x in column))
-        for column in summary.columns
-    ]
-    value, where = _number(summary.last_value), f"step {summary.last_step:,.10g}"
-    if summary.ranks > 1:
-        where += f", mean of {summary.ranks} ranks"
+    columns = summary.columns
+    low, high = min((c.low for c in columns), default=0), max((c.high for c in columns), default=0)
+    value = _number(summary.last_value, within=(high - low) / 200)
+    where = ", ".join(filter(None, [f"step {_step(summary.last_step)}", summary.whose]))
     warning = ""
     if summary.not_finite:
-        warning = f"first {summary.not_finite[1]} at step {summary.not_finite[0]:,.10g}"
-    name = escape(summary.name)
+        warning = f"first {summary.not_finite[1]} at step {_step(summary.not_finite[0])}"
+    name, picture = escape(shortened(summary.name)), ""
+    if columns:
+        # Front ends strip inline SVG from a notebook that is not trusted, but keep an image.
+        svg = _plot(columns, _Axis(low, high, _BOTTOM, _TOP))
+        picture = (
+            f'<img alt="Chart of {name}" width="{_WIDTH}" height="{_HEIGHT}" '
+            f'style="display:block;margin:0" src="data:image/svg+xml;base64,'
+            f'{base64.b64encode(svg.encode()).decode()}">'
+        )
     html = (
         f'<div style="width:{_WIDTH}px;margin:4px 16px 4px 0">'
-        '<div style="display:flex;align-items:baseline;white-space:nowrap">'
-        f'<b title="{name}" style="overflow:hidden;text-overflow:ellipsis">{name}</b>'
-        f'<b style="color:{BLUE if math.isfinite(summary.last_value) else RED};margin:0 8px">'
-        f'{value}</b><span style="font-size:11px;opacity:0.75">{where}</span></div>'
-        + (_plot(columns, summary.last_step, name) if columns else "")
+        f'<div style="word-wrap:break-word"><b>{name}</b> '
+        f'<b style="color:{BLUE if math.isfinite(summary.last_value) else RED};margin:0 4px;'
+        f'white-space:nowrap">{value}</b> '
+        f'<span style="display:inline-block;font-size:11px;opacity:0.75">{where}</span></div>'
+        + picture
         + (f'<div style="font-size:11px;color:{RED}">{warning}</div>' if warning else "")
         + "</div>"
     )
@@ -92,24 +99,32 @@ def gallery(charts: list[Rendering], uncharted: int) -> Rendering:
     if uncharted:
         text = f"… and {uncharted:,} more, in nbaccel.history()"
         charts = [*charts, Rendering(f'<div style="width:100%;opacity:0.7">{text}</div>', text)]
-    html = frame("".join(chart.html for chart in charts), "display:flex;flex-wrap:wrap")
+    layout = "display:flex;flex-wrap:wrap;align-items:flex-end"
+    html = frame("".join(chart.html for chart in charts), layout)
     return Rendering(html, "\n".join(chart.text for chart in charts))
 
 
-def _plot(columns: list[Column], last_step: float, name: str) -> str:
-    first_step = float(math.floor(columns[0].step))
+def _plot(columns: Sequence[Column], y: _Axis) -> str:
+    y_labels = _labelled(y.ticks())
+    left = max(36, 8 + max(_width(label) for _, label in y_labels))
+    first_step, last_step = float(math.floor(columns[0].step)), columns[-1].step
     if first_step < (last_step - first_step) / 20:
         first_step = min(first_step, 0.0)
-    x = _Axis(first_step, max(last_step, columns[-1].step), _LEFT, _RIGHT)
-    y = _Axis(min(c.low for c in columns), max(c.high for c in columns), _BOTTOM, _TOP)
-    grid = "".join(f"M{_LEFT} {y(tick):.1f}H{_RIGHT}" for tick in y.ticks())
+    x = _Axis(first_step, last_step, left, _RIGHT)
+    grid = "".join(f"M{left:.0f} {y(tick):.1f}H{_RIGHT}" for tick, _ in y_labels)
     labels = [
-        f'<text x="{_LEFT - 6}" y="{y(tick) + 3.5:.1f}" text-anchor="end">{label}</text>'
-        for tick, label in _labelled(y.ticks())
-    ] + [
-        f'<text x="{x(tick):.1f}" y="{_HEIGHT - 5}" text-anchor="middle">{label}</text>'
-        for tick, label in _labelled(x.ticks(smallest=1 if x.high - x.low >= 1 else 1e-300))
+        f'<text x="{left - 6:.0f}" y="{y(tick) + 3.5:.1f}" text-anchor="end">{label}</text>'
+        for tick, label in y_labels
     ]
+    taken = -math.inf
+    for tick, label in _labelled(x.ticks(smallest=1 if x.high - x.low >= 1 else 1e-300)):
+        middle, half = x(tick), _width(label) / 2
+        # A label that would be cut, or touch its neighbour, would read as another number.
+        if middle - half >= max(0, taken + 8) and middle + half <= _WIDTH:
+            taken = middle + half
+            labels.append(
+                f'<text x="{middle:.1f}" y="{_HEIGHT - 5}" text-anchor="middle">{label}</text>'
+            )
 
     def points(pairs: list[tuple[float, float]]) -> str:
         return " ".join(f"{x(step):.1f},{y(value):.1f}" for step, value in pairs)
@@ -123,37 +138,49 @@ def _plot(columns: list[Column], last_step: float, name: str) -> str:
         for c in (columns if len(columns) <= 20 else columns[-1:])
     )
     return (
-        f'<svg role="img" aria-label="{name}" width="{_WIDTH}" height="{_HEIGHT}" '
-        f'viewBox="0 0 {_WIDTH} {_HEIGHT}" style="display:block;overflow:visible">'
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{_HEIGHT}">'
         f'<path d="{grid}" stroke="{FAINT}"/>'
-        f'<g fill="currentColor" opacity="0.7" font-size="10">{"".join(labels)}</g>{band}'
+        f'<g fill="{_INK}" font-family="sans-serif" font-size="11">{"".join(labels)}</g>{band}'
         f'<polyline points="{points([(c.step, c.mean) for c in columns])}" fill="none" '
         f'stroke="{BLUE}" stroke-width="1.6" stroke-linejoin="round"/>{dots}</svg>'
     )
 
 
+def _width(label: str) -> float:
+    """In pixels, in the widest of the usual fonts."""
+    return sum(3.6 if each in ".," else 9.6 if each in "MG" else 7.1 for each in label)
+
+
 def _labelled(ticks: list[float]) -> list[tuple[float, str]]:
-    """Each tick with the shortest label that tells it from the rest."""
+    """Each tick with the shortest label that is right to a hundredth of the gap between them."""
     largest = max(map(abs, ticks))
+    within = (ticks[1] - ticks[0]) / 100 if len(ticks) > 1 else 0.0
     units = ((1e12, 1, ""), (1e9, 1e9, "G"), (1e6, 1e6, "M"), (1e4, 1e3, "k"), (0, 1, ""))
     unit, suffix = next((unit, suffix) for least, unit, suffix in units if largest >= least)
-    for digits in range(4, 12):
-        labels = [_number(tick / unit, digits) + suffix if tick else "0" for tick in ticks]
-        if len(set(labels)) == len(ticks):
-            break
-    return list(zip(ticks, labels, strict=True))
+    if within < unit / 1e4:
+        unit, suffix = 1, ""  # 2,000,000,010 is plainer than 2.00000001G
+    return [(t, _number(t / unit, within / unit) + suffix if t else "0") for t in ticks]
 
 
-def _number(value: float, digits: int = 4) -> str:
-    if 10**digits <= abs(value) < 1e9:
-        return f"{value:,.0f}"
-    if 0 < abs(value) < 1e-3:
+def _number(value: float, within: float) -> str:
+    """`value` to four digits, or as many more as bring it `within` that of the truth."""
+    within = within or abs(value) * 1e-7
+    fitting = (d for d in range(4, 17) if not abs(float(f"{value:.{d}g}") - value) > within)
+    digits = next(fitting, 17)
+    if 1e4 <= abs(value) < 1e12:
+        decimals = max(0, digits - len(f"{abs(value):.0f}"))
+        return f"{value:,.{decimals}f}"
+    if 0 < abs(value) < 1e-3 or 1e12 <= abs(value) < math.inf:
         mantissa, exponent = f"{value:.{digits - 1}e}".split("e")
         return f"{mantissa.rstrip('0').rstrip('.')}e{int(exponent)}"
     return f"{value:.{digits}g}"
 
 
-def _sparkline(columns: list[Column]) -> str:
+def _step(step: float) -> str:
+    return f"{step:,.0f}" if step % 1 == 0 and abs(step) <= 2**53 else f"{step:,.10g}"
+
+
+def _sparkline(columns: Sequence[Column]) -> str:
     if len(columns) < 2:
         return ""
     stride = math.ceil(len(columns) / 32)

@@ -59,7 +59,8 @@ def _mean(ranks: list[tuple[NDArray[np.float64], ...]]) -> Series:
         in_order = all(np.all(np.diff(own_steps) >= 0) for own_steps, _ in ranks)
         order = np.argsort(steps[first] if in_order else first, kind="stable")
         steps, values = steps[first][order], means[order]
-    whole = steps.astype(np.int64)
+    with np.errstate(invalid="ignore"):  # steps that no integer can hold stay floats
+        whole = steps.astype(np.int64)
     return Series(whole if np.array_equal(whole, steps) else steps, values)
 
 

@@ -10,7 +10,8 @@ from nbaccel._display.chart import Charts
 from nbaccel._display.markup import quiet
 from nbaccel._display.progress import GroupBar
 from nbaccel._display.rate_limit import TokenBucket
-from nbaccel._display.reports import BarKey, Metrics, Progress
+from nbaccel._display.record import Records
+from nbaccel._display.reports import BarKey, Ending, Metrics, Progress
 from nbaccel._display.surface import Rendering, Surface, new_slot
 
 _MOST_BARS = 20
@@ -34,10 +35,10 @@ class _Panel:
 
 
 class Live:
-    def __init__(self, surface: Surface, ranks: int) -> None:
+    def __init__(self, surface: Surface, ranks: int, records: Records) -> None:
         self._surface = surface
         self._bars: dict[BarKey, GroupBar] = {}
-        self._charts = Charts()
+        self._charts = Charts(records)
         self._panel: _Panel | None = None
         self._panel_of: dict[BarKey, _Panel] = {}
         self._chart_slot = ""
@@ -62,11 +63,14 @@ class Live:
         self._charts_changed()
         return self._charts.update(rank, metrics)
 
-    def stop_bars(self, failed: bool) -> None:
+    def stop(self, ending: Ending | None) -> None:
         for key, bar in self._bars.items():
-            if bar.state != "done":
-                bar.stop(failed)
+            if bar.is_running:
+                bar.stop(ending)
                 self._bar_changed(key)
+        self._charts_changed()
+        for warning in self._charts.close():
+            self._surface.note(warning)
 
     def place_bar(self, key: BarKey) -> None:
         bar = self._bars.get(key)
@@ -87,13 +91,14 @@ class Live:
         self._panel_of[key] = panel
         self._bar_changed(key)
         if is_new:
-            self._stale.pop(panel.slot)()
+            self._draw_stale(panel.slot)
             panel.position = self._surface.appended
 
     def place_charts(self) -> None:
         if self._surface.is_notebook and not self._chart_slot:
             self._chart_slot = new_slot()
-            self._draw_charts()
+            self._charts_changed()
+            self._draw_stale(self._chart_slot)
 
     def set_footer(self, lines: list[str]) -> None:
         if lines != self._footer:
@@ -117,7 +122,7 @@ class Live:
         """In a terminal, write a finished bar before the lines that followed it."""
         panel = self._panel
         if not self._surface.is_notebook and panel and not panel.is_running:
-            self._stale.pop(panel.slot, lambda: None)()
+            self._draw_stale(panel.slot)
 
     def draw(self, everything: bool = False) -> None:
         if self._panel and time.monotonic() - self._clock_drawn > 1 and self._panel.is_running:
@@ -126,9 +131,14 @@ class Live:
             self._stale.setdefault(self._panel.slot, partial(self._draw_panel, self._panel))
         while self._stale and (everything or self._may_draw()):
             start = time.thread_time()
-            self._stale.pop(next(iter(self._stale)))()
+            self._draw_stale(next(iter(self._stale)))
             rest = min(_REST_FACTOR * (time.thread_time() - start), _LONGEST_REST)
             self._rests_until = time.monotonic() + rest * self._is_crowded
+
+    def _draw_stale(self, slot: str) -> None:
+        if redraw := self._stale.pop(slot, None):
+            with self._surface.guarded():
+                redraw()
 
     def _may_draw(self) -> bool:
         return time.monotonic() >= self._rests_until and self._frames.take()

@@ -26,6 +26,12 @@ def escape(text: str) -> str:
     return html.escape(without_colour(text))
 
 
+def shortened(name: str, longest: int = 160) -> str:
+    """`name`, with its middle left out if it is very long: names mostly differ at their ends."""
+    name = without_colour(name)
+    return name if len(name) <= longest else f"{name[: longest // 2]}…{name[-longest // 2 :]}"
+
+
 def frame(content: str, style: str = "") -> str:
     # The classes keep MathJax from typesetting whatever lies between two dollar signs.
     classes = "nbaccel tex2jax_ignore mathjax_ignore"

@@ -5,12 +5,12 @@ import multiprocessing
 import threading
 from collections import Counter, deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from nbaccel._display import record, surface
+from nbaccel._display import endings, record, surface
 from nbaccel._display.rate_limit import TokenBucket
-from nbaccel._display.reports import Metrics, Progress
+from nbaccel._display.reports import Ending, Metrics, Progress
 from nbaccel._runtime import events, topology
 
 if TYPE_CHECKING:
@@ -28,6 +28,12 @@ class Call:
     overdue: dict[Callable[[], None], None] = field(default_factory=dict)
     """The like, which another thread may call while the rank is stalled."""
     over: bool = False
+    left_bars: deque[tuple[endings.Exit, Progress]] = field(
+        default_factory=lambda: deque(maxlen=32)
+    )
+    """The latest bars whose loops were left early, perhaps by an error that is still on its way."""
+    ending: Ending | None = None
+    """What the bars that are still open have come to, once the call has raised."""
 
     def send_unsent(self) -> None:
         for send_now in list(self.unsent):
@@ -45,6 +51,15 @@ def call() -> Call:
         if not events.has_sink():
             _kernel_view.expect_end()
     return _calls[rank]
+
+
+def note_failure(error: BaseException) -> None:
+    """Call it while `error` has its frames, which may hold open bars."""
+    if going := _calls.get(topology.current().rank):
+        going.ending = endings.of(error)
+        for place, report in list(going.left_bars):
+            if place.was_by(error):
+                send(replace(report, ending=going.ending))
 
 
 def end_call() -> None:
@@ -75,7 +90,8 @@ def send(event: Progress | Metrics) -> None:
     elif _in_kernel():
         _kernel_view.show(event)
     elif isinstance(event, Metrics):
-        record.for_source(event.source).add(topology.current().rank, event)
+        record.latest = record.own.setdefault(event.source, record.Record())
+        record.latest.add(topology.current().rank, event)
 
 
 def _in_kernel() -> bool:
@@ -113,7 +129,7 @@ class _KernelView:
     def _draw(self, event: Progress | Metrics) -> None:
         from nbaccel._display.view import View
 
-        view = self._view = self._view or View([0])
+        view = self._view = self._view or View([0], records=record.own)
         view.bypassed()
         view.handle(0, event)
         # Nothing ticks between events, so a bar that has ended must not wait for its turn.
@@ -123,13 +139,16 @@ class _KernelView:
             view.tick()
 
     def _end_cell(self, result: Any) -> None:
+        error = getattr(result, "error_in_exec", None)
         try:
+            if error is not None:
+                note_failure(error)
             end_call()
         finally:
             with self._drawing:
                 view, self._view = self._view, None
                 if view is not None:
-                    view.close(failed=not getattr(result, "success", True))
+                    view.close(error is not None, isinstance(error, KeyboardInterrupt))
 
 
 _kernel_view = _KernelView()

@@ -5,9 +5,10 @@ import time
 from dataclasses import replace
 from typing import Literal
 
-from nbaccel._display.reports import BarKey, Progress
+from nbaccel._display.reports import BarKey, Ending, Progress
 
-State = Literal["running", "done", "stopped", "failed"]
+State = Literal["running", "done"] | Ending
+_WORST_FIRST: tuple[State, ...] = ("running", "failed", "interrupted", "stopped", "done")
 
 
 class GroupBar:
@@ -17,7 +18,6 @@ class GroupBar:
         self.key = key
         self._reports: dict[int, Progress] = {}
         self._heard: dict[int, float] = {}
-        self._failed = False
 
     def update(self, rank: int, report: Progress) -> bool:
         """Take `report`. Returns whether it is the first from `rank`."""
@@ -25,9 +25,11 @@ class GroupBar:
         self._reports[rank], self._heard[rank] = report, time.monotonic()
         return is_first
 
-    def stop(self, failed: bool) -> None:
-        self._failed = failed
-        self._reports = {rank: replace(r, closed=True) for rank, r in self._reports.items()}
+    def stop(self, ending: Ending | None) -> None:
+        """The cell is over. `ending` is for the ranks whose bar is open, and that have not said."""
+        for rank, report in self._reports.items():
+            if not report.closed:
+                self._reports[rank] = replace(report, closed=True, ending=report.ending or ending)
 
     @property
     def is_running(self) -> bool:
@@ -40,11 +42,7 @@ class GroupBar:
 
     @property
     def state(self) -> State:
-        if self.is_running:
-            return "running"
-        if all(r.total is None or r.n >= r.total for r in self._reports.values()):
-            return "done"
-        return "failed" if self._failed else "stopped"
+        return min(map(state_of, self._reports.values()), key=_WORST_FIRST.index)
 
     def by_rank(self) -> dict[int, Progress]:
         """Each rank's report, with its clock brought up to now."""
@@ -54,13 +52,26 @@ class GroupBar:
         }
 
 
+def state_of(report: Progress) -> State:
+    if not report.closed:
+        return "running"
+    if report.total is None:
+        return report.ending or "done"
+    return "done" if report.n >= report.total else report.ending or "stopped"
+
+
 def _aged(report: Progress, silence: float) -> Progress:
     if report.closed:
-        return report
+        return replace(report, rate=_overall_rate(report))
     elapsed, rate = report.elapsed + silence, report.rate
     if rate and silence > max(1, 2 / rate):
-        rate = min(rate, report.n / elapsed)  # it has stalled, and its last speed means nothing
+        rate = min(rate, (report.n - report.initial) / elapsed)  # it has stalled
     return replace(report, elapsed=elapsed, rate=rate)
+
+
+def _overall_rate(report: Progress) -> float | None:
+    done = report.n - report.initial
+    return done / report.elapsed if done > 0 and report.elapsed > 0 else None
 
 
 def fraction(report: Progress) -> float | None:
@@ -87,26 +98,32 @@ def in_step(reports: list[Progress]) -> bool:
 
 
 def combine(reports: list[Progress]) -> Progress:
-    """One report for the group, at the sum of the rates.
+    """One report for the group, whose rate is that of its count.
 
     Ranks with one total are as far as the slowest, so that 3 epochs do not read as 6. Ranks with
     shares of different sizes are added up.
     """
-    first = reports[0]
+    running = [r for r in reports if not r.closed]
     if in_step(reports):
-        n, total = min(r.n for r in reports), first.total
+        slowest = min(reports, key=lambda r: (r.n, r.rate or 0.0))
+        n, initial, total, rate = slowest.n, slowest.initial, slowest.total, slowest.rate
     else:
         totals = [r.total for r in reports]
-        n, total = sum(r.n for r in reports), None if None in totals else sum(filter(None, totals))
-    running = [r for r in reports if not r.closed]
-    return replace(
-        first,
-        n=n,
-        total=total,
-        elapsed=max(r.elapsed for r in reports),
-        rate=sum(r.rate or 0.0 for r in running or reports) or None,
-        closed=not running,
+        n, initial = sum(r.n for r in reports), sum(r.initial for r in reports)
+        total, rate = None if None in totals else sum(filter(None, totals)), total_rate(reports)
+    elapsed = max(r.elapsed for r in reports)
+    group = replace(
+        reports[0], n=n, initial=initial, total=total, elapsed=elapsed, closed=not running
     )
+    return replace(group, rate=rate if running else _overall_rate(group))
+
+
+def total_rate(reports: list[Progress]) -> float | None:
+    """What the ranks get through together."""
+    if running := [r for r in reports if not r.closed]:
+        return sum(r.rate or 0.0 for r in running) or None
+    done, elapsed = sum(r.n - r.initial for r in reports), max(r.elapsed for r in reports)
+    return done / elapsed if done > 0 and elapsed > 0 else None
 
 
 def stragglers(reports: dict[int, Progress]) -> set[int]:

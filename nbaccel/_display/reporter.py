@@ -8,11 +8,10 @@ from dataclasses import replace
 from types import FrameType
 from typing import Any
 
-from nbaccel._display import outlet
+from nbaccel._display import endings, outlet
 from nbaccel._display.rate_limit import TokenBucket
 from nbaccel._display.reports import BarKey, Progress
 
-_LIBRARIES = ("tqdm.", "fastprogress.", "nbaccel.")
 _FRAMES = 3
 
 
@@ -26,6 +25,7 @@ class Reporter:
         self._site = _site()
         self._budget = TokenBucket(per_second=15, burst=10)
         self._sent: float | None = None
+        self._handled = endings.handled_now()
         self._join_call()
 
     def changed(self) -> None:
@@ -40,7 +40,16 @@ class Reporter:
         self._call.overdue.pop(self._send_if_moved, None)
         if not self._call.over:
             self._call.unsent.pop(self._send, None)
-            outlet.send(replace(self._describe(bar, self._key), closed=True, leave=leave))
+            report = replace(self._report(bar), closed=True, leave=leave)
+            if not report.ending and (place := endings.exit_now(self._handled)):
+                report = replace(report, ending="stopped")
+                if leave:
+                    self._call.left_bars.append((place, report))
+            outlet.send(report)
+
+    def _report(self, bar: Any) -> Progress:
+        report = self._describe(bar, self._key)
+        return replace(report, ending=self._call.ending) if self._call.ending else report
 
     def _join_call(self) -> None:
         self._call = outlet.call()
@@ -49,13 +58,13 @@ class Reporter:
 
     def _send(self) -> None:
         if (bar := self._bar()) is not None:
-            outlet.send(report := self._describe(bar, self._key))
+            outlet.send(report := self._report(bar))
             self._sent = report.n
             self._call.unsent[self._send] = self._call.overdue[self._send_if_moved] = None
 
     def _send_if_moved(self) -> None:
         if (bar := self._bar()) is not None:
-            report = self._describe(bar, self._key)
+            report = self._report(bar)
             if self._sent is not None and self._sent != report.n:
                 outlet.send(report)
                 self._sent = report.n
@@ -66,7 +75,7 @@ def _site() -> int:
     lines: list[tuple[str, int]] = []
     frame: FrameType | None = sys._getframe()
     while frame is not None and len(lines) < _FRAMES:
-        if not str(frame.f_globals.get("__name__")).startswith(_LIBRARIES):
+        if not str(frame.f_globals.get("__name__")).startswith(endings.LIBRARIES):
             lines.append((frame.f_code.co_name, frame.f_lineno))
         frame = frame.f_back
     return zlib.crc32(repr(lines).encode())

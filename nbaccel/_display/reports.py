@@ -2,11 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 from nbaccel._runtime.events import Event
 
 BarKey = tuple[int, int]
 """Where in the code a bar was made, and how many were made there before: alike on every rank."""
+
+Ending = Literal["stopped", "interrupted", "failed"]
+"""Why a bar did not reach its end: its loop was left, the user pressed stop, or it raised."""
 
 Points = tuple[list[float], list[float]]
 """Steps, and the value at each."""
@@ -29,6 +33,9 @@ class Progress(Event):
     colour: str | None = None
     leave: bool = True
     closed: bool = False
+    initial: float = 0.0
+    """Where the count began."""
+    ending: Ending | None = None
 
 
 @dataclass(frozen=True)
@@ -40,3 +47,5 @@ class Metrics(Event):
     series: Mapping[str, Points]
     undrawn: frozenset[str] = frozenset()
     """Names that are recorded, and get no chart."""
+    counted: bool = False
+    """Whether the steps only count the calls of `log`, and so go on from the earlier cells'."""

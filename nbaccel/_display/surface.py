@@ -1,16 +1,23 @@
 """The two places to draw: a notebook's cell and a terminal."""
 
+import logging
 import os
+import re
 import shutil
 import sys
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from nbaccel._display.markup import quiet
 from nbaccel._runtime import sources
 from nbaccel._runtime.events import Display
+
+_log = logging.getLogger("nbaccel.display")
+_SURROGATE = re.compile("[\\ud800-\\udfff]")
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,20 @@ class Surface(ABC):
     can_redraw = True
     appended = 0
     """Grows with each new output, so a slot's owner can tell whether it is still the last."""
+
+    _has_apologised = False
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Whatever goes wrong in drawing is said once, and is no reason to end the training."""
+        try:
+            yield
+        except Exception as error:
+            _log.debug("drawing failed", exc_info=True)
+            if not self._has_apologised:
+                self._has_apologised = True
+                with suppress(Exception):
+                    self.note(f"Some output could not be drawn: {type(error).__name__}: {error}")
 
     def write(self, stream: str, text: str) -> None:
         file = sys.stderr if stream == "stderr" else sys.stdout
@@ -65,12 +86,14 @@ class Notebook(Surface):
         self._drawn: dict[str, Rendering] = {}
 
     def show(self, display: Display) -> None:
-        self._publisher.publish(
-            dict(display.data),
-            dict(display.metadata),
-            transient={"display_id": display.display_id} if display.display_id else None,
-            update=display.update,
-        )
+        transient = {"display_id": display.display_id} if display.display_id else None
+        with self.guarded():
+            self._publisher.publish(
+                encodable(dict(display.data)),
+                encodable(dict(display.metadata)),
+                transient=encodable(transient),
+                update=display.update,
+            )
         self.appended += not display.update
 
     def note(self, text: str) -> None:
@@ -144,6 +167,15 @@ class Terminal(Surface):
             sys.stderr.write(erase + "\n".join(lines))
             sys.stderr.flush()
             self._height = len(lines)
+
+
+def encodable(value: Any) -> Any:
+    """`value` without lone surrogates, which UTF-8 cannot carry to the front end."""
+    if isinstance(value, str):
+        return value if value.isascii() else _SURROGATE.sub("\N{REPLACEMENT CHARACTER}", value)
+    if isinstance(value, dict):
+        return {encodable(key): encodable(item) for key, item in value.items()}
+    return [encodable(item) for item in value] if isinstance(value, list) else value
 
 
 def kernel_shell() -> Any:

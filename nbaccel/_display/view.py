@@ -10,7 +10,8 @@ from nbaccel._display.lines import LineBuffer
 from nbaccel._display.live import Live
 from nbaccel._display.merge import Merger
 from nbaccel._display.rate_limit import TokenBucket
-from nbaccel._display.reports import Metrics, Progress
+from nbaccel._display.record import Records
+from nbaccel._display.reports import Ending, Metrics, Progress
 from nbaccel._display.transcript import Anchor, Item, Labels, Line, Transcript
 from nbaccel._runtime.events import ClearOutput, Display, Event, Note, Output
 from nbaccel._runtime.topology import name_ranks
@@ -26,6 +27,7 @@ class View:
     Args:
         show: The ranks whose text and displays appear. Bars and charts count every rank.
         prefix_template: torchrun's `log_line_prefix_template`, in place of `[rank 1] `.
+        records: What these ranks have logged in earlier cells, to which this one's is added.
     """
 
     def __init__(
@@ -34,10 +36,11 @@ class View:
         *,
         show: Collection[int] | None = None,
         prefix_template: str | None = None,
+        records: Records | None = None,
     ) -> None:
         self._shown = sorted(rank for rank in ranks if show is None or rank in show)
         self._surface = surface.current()
-        self._live = Live(self._surface, len(ranks))
+        self._live = Live(self._surface, len(ranks), {} if records is None else records)
         self._labels = Labels(self._shown, prefix_template, self._others_differ)
         self._transcript = Transcript(self._surface, self._labels, self._live.cleared)
         self._merger: Merger[Item] = Merger(self._shown, self._transcript.add)
@@ -48,6 +51,10 @@ class View:
         self._writes = TokenBucket(per_second=10, burst=10)
 
     def handle(self, rank: int, event: Event) -> None:
+        with self._surface.guarded():
+            self._handle(rank, event)
+
+    def _handle(self, rank: int, event: Event) -> None:
         match event:
             case Output():
                 self._add_lines(
@@ -103,11 +110,13 @@ class View:
         """Say that the cell may have output that did not come through this view."""
         self._surface.appended += 1
 
-    def close(self, failed: bool = False) -> None:
-        """Draw the final state. With `failed`, unfinished bars are marked so."""
+    def close(self, failed: bool = False, interrupted: bool = False) -> None:
+        """Draw the final state. Bars that are still open are marked with how the cell ended."""
         self._status = None
-        self._live.stop_bars(failed)
+        ending: Ending | None = "interrupted" if interrupted else "failed" if failed else None
         try:
+            with self._surface.guarded():
+                self._live.stop(ending)
             self.flush()
         finally:
             self._transcript.close()
@@ -150,9 +159,10 @@ class View:
         unfinished = defaultdict(list)
         for (rank, _), buffer in sorted(self._buffers.items()):
             if rank in self._shown and buffer.begun < begun_by:
-                unfinished[buffer.peek(_WIDTH).rstrip()].append(rank)
+                unfinished[buffer.peek(_WIDTH)].append(rank)
         unfinished.pop("", None)
         lines = self._transcript.flood_status()
         for text, ranks in unfinished.items():
-            lines.append(f"[{name_ranks(ranks)}] {text}" if len(unfinished) > 1 else text)
+            label = f"[{name_ranks(ranks)}] " if len(unfinished) > 1 else ""
+            lines += [label + line for line in text.split("\n")]
         return [*lines, self._status] if self._status else lines

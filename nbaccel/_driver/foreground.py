@@ -3,7 +3,9 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
+from nbaccel._display.record import Records
 from nbaccel._display.view import View
 from nbaccel._driver import keyboard
 from nbaccel._driver.workers import WorkerGroup
@@ -11,10 +13,13 @@ from nbaccel._job.diagnosis import Place
 from nbaccel._job.events import FromRank, JobEvent, Question, Waiting
 from nbaccel._job.group import Steps
 from nbaccel._job.job import Job
+from nbaccel._job.reports import DebuggerQuit
 from nbaccel._protocol.messages import Task
 from nbaccel._runtime import logs
 
 T = TypeVar("T")
+
+_records: WeakKeyDictionary[WorkerGroup, Records] = WeakKeyDictionary()
 
 
 @contextmanager
@@ -26,15 +31,23 @@ def attend(
 ) -> Iterator["Foreground"]:
     """Give the cell over to `group` for the block."""
     logs.configure()
-    view = View(sorted(ranks or group.ranks), show=show, prefix_template=prefix_template)
-    group.interrupts, failed = 0, True
+    records = _records.setdefault(group, {})
+    view = View(
+        sorted(ranks or group.ranks), show=show, prefix_template=prefix_template, records=records
+    )
+    group.interrupts, failed, interrupted = 0, True, False
     # Interrupts are counted, so that none lands in the middle of a message.
     with keyboard.on_interrupt(lambda *_: group.interrupt()):
         try:
             yield Foreground(group, view)
             failed = False
+        except KeyboardInterrupt as ending:
+            interrupted = True
+            if isinstance(ending, DebuggerQuit) and str(ending):
+                view.note(str(ending))
+            raise
         finally:
-            view.close(failed)
+            view.close(failed, interrupted)
 
 
 class Foreground:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
+from nbaccel._display.surface import encodable
 from nbaccel._protocol.messages import Ask
 
 
@@ -32,5 +33,5 @@ def answer(question: Ask, label: str) -> str | None:
     """What the user types; `None` if nobody can."""
     read = getpass.getpass if question.password else builtins.input
     with suppress(EOFError, OSError, NotImplementedError), interruptible():
-        return read(label + question.prompt)
+        return read(encodable(label + question.prompt))
     return None

@@ -3,7 +3,7 @@
 import logging
 import math
 import signal
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nbaccel._job import blame, diagnosis, pairing, reports, stopping
@@ -99,7 +99,7 @@ class Job:
             if timeout is not None and all(state.ready for state in self._states):
                 deadline = min(deadline, group.clock() + timeout)
             elsewhere = self._failure_elsewhere()
-            if group.interrupts and not self._are_programs:
+            if (group.interrupts and not self._are_programs) or _has_quit(self._states):
                 return (yield from self._on_interrupt())
             if any(_has_failed(state, bool(elsewhere)) for state in self._states):
                 return (yield from self._on_failure())
@@ -142,13 +142,15 @@ class Job:
     def _on_interrupt(self) -> Steps[BaseException | None]:
         since = self._group.clock()
         places = yield from self._locate()
-        error = reports.interrupted(places)
+        where = str(error := reports.interrupted(places))
         yield from self._stop(error, places, since)
         if all(isinstance(s.outcome, Done) and s.outcome.interrupted for s in self._states):
             # The user's code caught it on every rank and finished, so the results are theirs.
             self._group.interrupts = 0
             return None
         self._report(error)
+        if any(state.left_debugger for state in self._states):
+            return reports.DebuggerQuit(str(error).removeprefix(where).strip())
         return error
 
     def _on_failure(self) -> Steps[BaseException]:
@@ -215,6 +217,13 @@ class Job:
             yield _TICK
         failure = self._failure_elsewhere()
         return blame.elsewhere(failure) if failure else None
+
+
+def _has_quit(states: Sequence[RankState]) -> bool:
+    """Whether the user has left a debugger, and no rank has failed meanwhile."""
+    return any(s.left_debugger for s in states) and all(
+        s.left_debugger for s in blame.causes(states)
+    )
 
 
 def _has_failed(state: RankState, is_ending: bool) -> bool:

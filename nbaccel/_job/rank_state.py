@@ -27,6 +27,7 @@ class RankState:
     death: Exited | None = None
     died_at: float = 0.0
     question: Ask | None = None
+    left_debugger: bool = False
     snapshots: deque[Snapshot] = field(default_factory=lambda: deque(maxlen=8))
     """Of the present task, oldest first."""
     probed_at: float | None = None
@@ -79,6 +80,7 @@ class RankState:
 
     def begin(self) -> None:
         self.busy, self.outcome, self.question, self.output = True, None, None, ""
+        self.left_debugger = False
         self.snapshots.clear()
         self._probe_is_stale = self.probed_at is not None
 
@@ -106,6 +108,8 @@ class RankState:
                 self.dumped = message.stack
             case Ask():
                 self.question = message
+            case messages.LeftDebugger():
+                self.left_debugger = True
             case messages.Stopped():
                 self.stopped, self.busy = True, False
             case Exited():

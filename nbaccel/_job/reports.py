@@ -1,6 +1,7 @@
 """Words the errors that the user sees."""
 
 import signal
+from bdb import BdbQuit
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -189,6 +190,10 @@ def interruption(message: str) -> KeyboardInterrupt:
     error = KeyboardInterrupt(message)
     vars(error)["_render_traceback_"] = _Rendering(error)
     return error
+
+
+class DebuggerQuit(KeyboardInterrupt, BdbQuit):
+    """The user left a rank's debugger. IPython ends the cell on it, and shows no traceback."""
 
 
 class _Rendering:

@@ -124,6 +124,11 @@ class Request:
 
 
 @dataclass(frozen=True)
+class LeftDebugger:
+    """The user has ended its task from a debugger's prompt, by `q` or by an interrupt."""
+
+
+@dataclass(frozen=True)
 class Drained:
     """Its device has done all that the task gave it. This precedes `Done`, and follows `Failed`."""
 

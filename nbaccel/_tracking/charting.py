@@ -1,19 +1,23 @@
 """Batches logged scalars for the live chart."""
 
+import math
 import os
 import re
+import sys
 import time
+import weakref
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from nbaccel._display import outlet
+from nbaccel._display import outlet, record
 from nbaccel._display.rate_limit import TokenBucket
 from nbaccel._display.reports import Metrics, Points
 from nbaccel._tracking.base import flatten
 
 _STALLED_SECONDS = 0.3
+_FURTHEST = sys.float_info.max
 
 
 class ChartFeed:
@@ -26,19 +30,33 @@ class ChartFeed:
         self._names: list[str] = []
         self._regular = TokenBucket(per_second=4, burst=10)
         self._unusual = TokenBucket(per_second=2, burst=10)
+        self._next_step = 0.0
+        self._numbered_in: outlet.Call | None = None
+        """The call in which a step was last given. Until one is, a call's steps are counted."""
+        weakref.finalize(self, record.own.pop, self._source, None)
 
-    def add(self, values: Mapping[str, Any], step: float) -> None:
+    def add(self, values: Mapping[str, Any], step: float | None) -> None:
+        """A `step` of `None` is one more than the last."""
+        if step is not None and self._is_counting:
+            self.send()
+            self._numbered_in = outlet.call()
+        step = self._next_step if step is None else max(-_FURTHEST, min(step, _FURTHEST))
+        self._next_step = step + 1
         flat = flatten(values)
         self._added = time.monotonic()
         for name, value in flat.items():
             if isinstance(value, float | int):
-                self._points.append((name, step, float(value)))
+                self._points.append((name, step, _as_float(value)))
         # An epoch's result often comes just after a quick loop and just before a long silence.
         names, self._names = self._names, list(flat)
         if self._regular.take() or (names != self._names and self._unusual.take()):
             self.send()
         else:
             outlet.call().overdue[self._send_if_stalled] = None
+
+    @property
+    def _is_counting(self) -> bool:
+        return self._numbered_in is None or self._numbered_in.over
 
     def _send_if_stalled(self) -> None:
         # While the rank logs, it sends for itself, and two senders could swap their batches.
@@ -55,4 +73,11 @@ class ChartFeed:
                 numbers.append(value)
         if series:
             undrawn = frozenset(filter(self._undrawn.fullmatch, series) if self._undrawn else ())
-            outlet.send(Metrics(self._source, series, undrawn))
+            outlet.send(Metrics(self._source, series, undrawn, self._is_counting))
+
+
+def _as_float(number: float) -> float:
+    try:
+        return float(number)
+    except OverflowError:
+        return math.inf if number > 0 else -math.inf

@@ -33,7 +33,6 @@ class Trackers:
         self._started = False
         self._unread: deque[tuple[Reading, Options]] = deque()
         self._chart = ChartFeed(undrawn)
-        self._next_step: float = 0
         self._call: outlet.Call | None = None
 
     def start(
@@ -99,11 +98,9 @@ class Trackers:
     def _write_next(self) -> None:
         reading, options = self._unread.popleft()
         values, step = reading.read()
-        if step is not None and not (isinstance(step, float | int) and math.isfinite(step)):
+        if step is not None and not (isinstance(step, float | int) and abs(step) < math.inf):
             raise TypeError(f"log() takes a number as its step, not {step!r}.")
-        position = self._next_step if step is None else step
-        self._next_step = position + 1
-        self._chart.add(values, position)
+        self._chart.add(values, step)
         for tracker in self.active:
             tracker.log(values, step=cast(Any, step), **options.get(tracker.name, {}))
 

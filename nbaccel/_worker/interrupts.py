@@ -9,12 +9,13 @@ from types import FrameType
 
 from nbaccel._runtime import echoes, sources
 
-# Half a message would spoil the channel, and half an update the model.
+# Half a message would spoil the channel, half an update the model, and half a batch the history.
 _INDIVISIBLE = tuple(
     os.path.join(*parts)
     for parts in (
         ("nbaccel", "_ipc", "channel.py"),
         ("nbaccel", "_engine", "optimizer.py"),
+        ("nbaccel", "_tracking", "charting.py"),
         ("torch", "optim", "optimizer.py"),
     )
 )

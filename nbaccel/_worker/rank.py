@@ -24,6 +24,7 @@ from nbaccel._protocol.messages import (
     Drawn,
     Failed,
     Interrupt,
+    LeftDebugger,
     Probe,
     Ready,
     Release,
@@ -148,6 +149,8 @@ class Rank:
                 self._interrupts.close()
         except BaseException as error:
             self._interrupts.close()
+            with suppress(Exception):
+                outlet.note_failure(error)
             return failures.report(error, self._pack_exception)
         return Done(value, self.interrupted, exited)
 
@@ -222,6 +225,11 @@ class Rank:
         response = self._responses[number] = queue.SimpleQueue()
         self._channel.send(Request(number, data))
         return response.get()
+
+    def leave_debugger(self) -> None:
+        """Have the other ranks stopped. The caller raises this one's `KeyboardInterrupt`."""
+        self._interrupts.delivered = True
+        self._channel.send(LeftDebugger())
 
     def own(self, kind: Callable[["Rank"], T]) -> T:
         """This rank's one object of `kind`, which tasks keep between them."""

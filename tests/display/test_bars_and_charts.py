@@ -84,7 +84,7 @@ def test_a_bar_and_a_chart_work_in_the_kernel_alone(kernel):
         for step in nbaccel.tqdm(range(5)):
             alone.log({"value": step}, step=step)
     """)
-    assert " 5/5 " in cell.text and "<svg" in html(cell)
+    assert " 5/5 " in cell.text and "<img alt" in html(cell)
     assert kernel.value("nbaccel.history()['value'].values.tolist()") == [0, 1, 2, 3, 4]
 
 
@@ -95,7 +95,7 @@ def test_users_text_stays_text(kernel, on_ranks):
             accelerator.log({evil: 1.0})
     """
     markup = html(kernel.run(on_ranks(body)))
-    assert "&lt;img" in markup and "<img" not in markup and 'onerror="' not in markup
+    assert "&lt;img" in markup and "<img src=x" not in markup and 'onerror="' not in markup
 
 
 def test_the_history_is_read_in_the_kernel(kernel, on_ranks):
@@ -103,7 +103,7 @@ def test_the_history_is_read_in_the_kernel(kernel, on_ranks):
         for step in range(3):
             accelerator.log({"loss": torch.tensor(step + 10.0 * rank()), "lr": 0.5}, step=step * 2)
     """
-    assert html(kernel.run(on_ranks(body))).count("<svg") == 2
+    assert html(kernel.run(on_ranks(body))).count("<img alt") == 2
     assert kernel.value("[a.tolist() for a in nbaccel.history()['loss']]") == [[0, 2, 4], [5, 6, 7]]
     assert kernel.value("nbaccel.history(rank=1)['loss'].values.tolist()") == [10, 11, 12]
 
@@ -116,7 +116,7 @@ def test_each_run_of_a_sweep_has_its_own_chart(kernel, on_ranks):
                 run.log({"loss": value}, step=step)
     """
     markup = html(kernel.run(on_ranks(body)))
-    assert markup.count("<svg") == 3 and "loss (run 3)" in markup
+    assert markup.count("<img alt") == 3 and "loss (run 3)" in markup
     assert kernel.value("[a.tolist() for a in nbaccel.history()['loss']]") == [[0, 1], [2, 2]]
 
 

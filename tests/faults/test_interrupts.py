@@ -147,6 +147,34 @@ def test_breakpoint_opens_a_debugger_in_the_rank(kernel, on_ranks):
     assert "42" in text and "resumed" in text and "Cell In[" in text and "nbaccel/" not in text
 
 
+def test_q_ends_the_cell_quietly_on_every_rank(kernel, on_ranks, tmp_path):
+    body = f"""
+        import pdb
+        accelerator.wait_for_everyone()
+        try:
+            if rank() == 1:
+                pdb.set_trace()
+            accelerator.wait_for_everyone()
+            print("went on")
+        finally:
+            open({str(tmp_path)!r} + f"/tidied {{rank()}}", "w").close()
+    """
+    cell = kernel.run(on_ranks(body), answers=["q"])
+    assert not re.search("went on|busy", cell.text)
+    wait_until(lambda: len(list(tmp_path.glob("tidied*"))) == 2)
+
+
+def test_a_debugger_stays_in_the_cell_and_stop_reaches_a_slow_command(kernel):
+    code = as_cell("breakpoint()\n6 * 7", ranks=1)
+    text = kernel.run(code, answers=["next", "next"]).text
+    assert text.count("Cell In[") == 2 and text.endswith("42\n")
+    cell = kernel.start(code)
+    slow = "print('slow'); time.sleep(600)"
+    kernel.follow(cell, until=lambda cell: "slow" in cell.text, answers=[slow])
+    kernel.interrupt()
+    assert kernel.follow(cell).error is None and "keep their variables" in cell.text
+
+
 def test_debug_and_stacks_look_at_the_last_failure(kernel):
     kernel.run("def fragile(n):\n    local = n * 7\n    assert not n\n    dist.barrier()")
     kernel.fail(as_cell("accelerator.wait_for_everyone()\nfragile(rank())"))

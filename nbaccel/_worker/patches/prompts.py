@@ -2,13 +2,16 @@
 
 import builtins
 import getpass
+import itertools
 import pdb
 import sys
 from collections.abc import Callable
-from types import TracebackType
+from contextlib import suppress
+from types import FrameType, TracebackType
 from typing import Any
 
 from nbaccel._runtime import sources
+from nbaccel._worker.rank import of_this_thread
 
 
 def install(ask: Callable[[str, bool], str]) -> None:
@@ -18,7 +21,35 @@ def install(ask: Callable[[str, bool], str]) -> None:
     def read_secret(prompt: str = "Password: ", stream: Any = None) -> str:
         return ask(prompt, True)
 
-    builtins.input, getpass.getpass, sys.breakpointhook = read, read_secret, _breakpoint
+    builtins.input, getpass.getpass = read, read_secret
+    sys.breakpointhook = pdb.set_trace = _breakpoint
+    # On the base class, which reaches IPython's debugger and ipdb too.
+    pdb.Pdb._cmdloop = _take_commands  # type: ignore[method-assign,assignment]
+
+
+def _take_commands(debugger: pdb.Pdb) -> None:
+    """pdb's own loop prompts again after an interrupt. Here that and `q` both end the task."""
+    rank = of_this_thread()
+    was_interrupted = rank is not None and rank.interrupted
+
+    def postcmd(stop: bool, line: str) -> bool:
+        if rank is not None and rank.interrupted and not was_interrupted:
+            raise KeyboardInterrupt  # it landed in a command, and pdb only printed it
+        return type(debugger).postcmd(debugger, stop, line)
+
+    vars(debugger)["postcmd"] = postcmd
+    try:
+        debugger.cmdloop()
+        is_post_mortem = debugger.botframe is None
+        if rank is None or is_post_mortem or not debugger.quitting:
+            return
+    except KeyboardInterrupt:
+        debugger.set_quit()
+    finally:
+        del debugger.postcmd
+    if rank is not None:
+        rank.leave_debugger()
+    raise KeyboardInterrupt
 
 
 class _Debugger(pdb.Pdb):
@@ -38,8 +69,20 @@ class _Debugger(pdb.Pdb):
             return stack, index
         return own, own.index(stack[index]) if stack[index] in own else len(own) - 1
 
+    def user_return(self, frame: FrameType, return_value: Any) -> None:
+        super().user_return(frame, return_value)
+        if _is_the_users_outermost(frame):
+            self.set_continue()  # one more step would lead into the rank's own loop
 
-def _breakpoint(*_: Any, header: str | None = None) -> None:
+
+def _is_the_users_outermost(frame: FrameType) -> bool:
+    files = (each.filename for each in sources.stack(frame))
+    *callers, own = [*itertools.dropwhile(lambda file: not sources.is_ours(file), files)] or [""]
+    is_called_by_us = bool(callers) and sources.is_ours(callers[-1])
+    return is_called_by_us and all(map(sources.is_library, callers)) and not sources.is_library(own)
+
+
+def _breakpoint(*_: Any, header: str | None = None, **__: Any) -> None:
     if header:
         print(header)
     _Debugger().set_trace(sys._getframe(1))
@@ -48,4 +91,5 @@ def _breakpoint(*_: Any, header: str | None = None) -> None:
 def post_mortem(traceback: TracebackType | None) -> None:
     debugger = _Debugger()
     debugger.reset()
-    debugger.interaction(None, traceback)
+    with suppress(KeyboardInterrupt):
+        debugger.interaction(None, traceback)
