@@ -23,14 +23,26 @@ def _one_rank(session: Session, option: str, text: str) -> int:
 
 def run_cell(shell: Any, options: Namespace, line: str, body: str) -> None:
     code = Code(shell, line, body)
+    is_new = _control.running() is None
     session = _control.ensure(shell, options.num_processes, options.mixed_precision)
+    if is_new and options.num_processes is None:
+        _announce("Started", session, is_asked=False)
     show = [] if options.show == "none" else _ranks(session, "--show", options.show)
-    session.run(code, _ranks(session, "--ranks", options.ranks), show)
+    with _control.running_cell():
+        session.run(code, _ranks(session, "--ranks", options.ranks), show)
+
+
+def _announce(verb: str, session: Session, is_asked: bool) -> None:
+    text, before = f"{verb}: {_status.heading(session)}", _control.last_ranks
+    if not is_asked and before not in (None, session.plan.ranks):
+        text += f" For {before}, as before, run `%nbaccel restart -n {before}`."
+    surface.current().note(text)
 
 
 def start(shell: Any, options: Namespace) -> None:
+    was_running = _control.running() is not None
     session = _control.ensure(shell, options.num_processes, options.mixed_precision)
-    surface.current().note(f"Running: {_status.heading(session)}")
+    _announce("Running", session, is_asked=was_running or options.num_processes is not None)
 
 
 def restart(shell: Any, options: Namespace) -> None:

@@ -34,7 +34,7 @@ def _without_plumbing() -> Iterator[None]:
         yield
     except _options.HelpWanted as wanted:
         print(wanted)
-    except (NbaccelError, SyntaxError, KeyboardInterrupt) as error:
+    except (NbaccelError, KeyboardInterrupt) as error:
         # IPython keeps the last traceback, and our frames would keep the payloads alive.
         error.__traceback__, error.__suppress_context__ = None, True
         raise

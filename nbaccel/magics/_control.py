@@ -2,13 +2,16 @@
 
 import ast
 import re
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 from nbaccel._config.settings import Settings
 from nbaccel._driver import arguments
 from nbaccel._host import plan
-from nbaccel.errors import ConfigError
+from nbaccel._job import reports
+from nbaccel.errors import ConfigError, RankError
 from nbaccel.magics import _completion
 from nbaccel.magics._session import Session
 from nbaccel.magics._sharing import names
@@ -16,6 +19,29 @@ from nbaccel.magics._sharing import names
 _RUNS_ITS_BODY = re.compile(r"\A\s*%%(time|capture)\b.*\n")
 
 _session: Session | None = None
+in_cell = False
+"""Whether the ranks are running a cell, which keeps the kernel from hearing the widget."""
+last_ranks: int | None = None
+"""How many ranks were last stopped."""
+watchers: list[Callable[[], None]] = []
+"""Each is called when ranks have started or stopped, and when they begin or end a cell."""
+
+
+def _changed() -> None:
+    for watcher in watchers:
+        watcher()
+
+
+@contextmanager
+def running_cell() -> Iterator[None]:
+    global in_cell
+    in_cell = True
+    try:
+        _changed()
+        yield
+    finally:
+        in_cell = False
+        _changed()
 
 
 def running() -> Session | None:
@@ -32,7 +58,7 @@ def ensure(shell: Any, ranks: int | None = None, mixed_precision: str | None = N
     """The running session, which must agree with what is asked, or else a new one."""
     wanted = arguments.settings(ranks, mixed_precision=mixed_precision)
     if _session is None:
-        return _start(shell, plan.for_settings(wanted))
+        return _adopt(shell, Session(shell, plan.for_settings(wanted)))
     now = _session.plan
     if ranks is not None and ranks != now.ranks:
         _refuse(f"{now.ranks} ranks are running, not {ranks}", f"-n {ranks}")
@@ -60,33 +86,74 @@ def restart(shell: Any, ranks: int | None = None, mixed_precision: str | None = 
         was_asked = "mixed_precision" in _session.plan.settings.asked
         if mixed_precision is None and was_asked and now.mixed_precision == before.mixed_precision:
             mixed_precision = _session.plan.settings.mixed_precision
-    # First, so that a bad option costs nothing.
     wanted = plan.for_settings(arguments.settings(ranks, mixed_precision=mixed_precision))
-    stop()
-    return _start(shell, wanted)
+    try:
+        new = None if _session is None else _try_beside(_session, shell, wanted)
+    except (ConfigError, RankError) as error:
+        raise reports.extend(error, "The running ranks were left as they are.") from None
+    try:
+        stop()
+    except BaseException:
+        if new is not None:
+            new.group.close()
+        raise
+    return _adopt(shell, new or Session(shell, wanted))
+
+
+def _try_beside(old: Session, shell: Any, wanted: plan.Plan) -> Session | None:
+    """Start ranks while the old ones live: much can be checked only in a rank.
+
+    Returns them, unless the real ones need what the old ones hold.
+    """
+    settings = wanted.settings
+    if wanted.devices.type == "xla":  # a chip serves one process
+        if (precision := settings.mixed_precision) in ("fp16", "fp8"):
+            raise ConfigError(f'A TPU has no {precision}. Use mixed_precision="bf16".')
+        return None
+    trial = wanted
+    if settings.num_machines > 1 or settings.main_process_port == old.group.meeting.address.port:
+        alone = replace(settings, num_machines=1, machine_rank=0, main_process_port=None)
+        trial = replace(wanted, settings=replace(alone, num_processes=wanted.ranks))
+    try:
+        session = Session(shell, trial)
+    except RankError as error:
+        if isinstance(error.original, ConfigError):
+            raise ConfigError(str(error.original)) from None
+        if wanted.devices.type == "cpu":
+            raise
+        return None  # the old ranks may have filled the GPUs
+    if trial is wanted:
+        return session
+    session.stop()
+    return None
 
 
 def stop() -> str:
     """Returns what to tell the user."""
-    global _session
+    global _session, last_ranks
     ending, _session = _session, None
     if ending is None:
         return "No ranks are running."
-    ending.stop()
+    last_ranks = ending.plan.ranks
+    try:
+        ending.stop()
+    finally:
+        _changed()
     return "Stopped the ranks."
 
 
 _defaults_at_start = Settings()
 
 
-def _start(shell: Any, wanted: plan.Plan) -> Session:
+def _adopt(shell: Any, session: Session) -> Session:
     global _session, _defaults_at_start
     _defaults_at_start = arguments.settings(None)
-    _session = Session(shell, wanted)
+    _session = session
     if _after_cell not in shell.events.callbacks["post_run_cell"]:
         shell.events.register("post_run_cell", _after_cell)
         _completion.install(shell, running)
-    return _session
+    _changed()
+    return session
 
 
 def _after_cell(result: Any) -> None:

@@ -4,6 +4,7 @@ import __future__
 
 import ast
 import itertools
+import traceback
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -22,7 +23,7 @@ from nbaccel._runtime import sources
 from nbaccel._runtime.topology import name_ranks
 from nbaccel._serialization import functions, process_state, unpacking
 from nbaccel._serialization.shared_objects import SharedObjects
-from nbaccel.errors import ConfigError
+from nbaccel.errors import ConfigError, NbaccelError
 from nbaccel.magics._health import Health
 from nbaccel.magics._sharing import modules, names
 from nbaccel.magics._sharing.delivery import VariableSender
@@ -39,14 +40,32 @@ class Code:
         self.filename = f"<distributed-{next(_cell_numbers)}>"
         # With these, line numbers are those of the cell as the user sees it.
         blank = body[: len(body) - len(body.lstrip())].count("\n")
-        text = shell.input_transformer_manager.transform_cell(body)
+        label = sources.running_cell()
+        with _shown_as_in_a_cell(label, body.splitlines()[blank:], first=2 + blank):
+            text = shell.input_transformer_manager.transform_cell(body)
         lines = (f"# %%distributed {line}\n", *["\n"] * blank, *text.splitlines(keepends=True))
-        self.source = sources.Source(sources.running_cell(), lines)
+        self.source = sources.Source(label, lines)
         sources.remember({self.filename: self.source})
-        tree = ast.parse("".join(lines), self.filename)
         self.flags = shell.compile.flags & __future__.annotations.compiler_flag
-        cells.compile_cell(tree, self.filename, self.flags)
+        with _shown_as_in_a_cell(label, lines, first=1):
+            tree = ast.parse("".join(lines), self.filename)
+            cells.compile_cell(tree, self.filename, self.flags)
         self.usage = names.analyse(tree)
+
+
+@contextmanager
+def _shown_as_in_a_cell(label: str, lines: Sequence[str], first: int) -> Iterator[None]:
+    """IPython shows every frame above a `SyntaxError` from a magic, so raise a namesake."""
+    try:
+        yield
+    except SyntaxError as error:
+        number = error.lineno or 1
+        error.text = error.text or "".join(lines[number - 1 : number])
+        *excerpt, _ = traceback.format_exception_only(error)[1:] or [""]
+        where = f"{label}, line {number + first - 1}"
+        namesake = type(type(error).__name__, (NbaccelError,), {})(error.msg)
+        namesake._remote_traceback = f"  \x1b[32m{where}\x1b[0m\n{''.join(excerpt)}"
+        raise namesake from None
 
 
 class Session:
@@ -61,6 +80,8 @@ class Session:
         self._reloads = modules.ReloadCounter(shell.extension_manager.loaded)
         self._editions = self._reloads.now()
         self.last_places: dict[int, Place] = {}
+        self.has_variables = False
+        """Whether a cell has run, so that the ranks may hold what the kernel does not."""
         try:
             with attend(self.group) as cell:
                 cell.run(dict.fromkeys(self.group.ranks, cells.Begin()))
@@ -121,7 +142,7 @@ class Session:
                 )
                 for rank in ranks
             }
-            self.last_places = {}
+            self.last_places, self.has_variables = {}, True
             try:
                 cell.run_with_other_machines(tasks)
             finally:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 
 import psutil
 import pytest
@@ -32,6 +33,7 @@ def test_other_settings_are_refused_until_a_restart(kernel):
     refusal = kernel.fail("%%distributed --mixed-precision fp16\npass").error["evalue"]
     assert "%nbaccel restart --mixed-precision fp16" in refusal
     kernel.fail("%nbaccel restart -n 0")
+    assert kernel.fail("%nbaccel restart --mixed-precision fp8").error["ename"] == "ConfigError"
     assert kernel.on_ranks("kept, accelerator.mixed_precision") == [(1, "bf16")] * 2
     kernel.run("%nbaccel restart -n 3")
     assert kernel.on_ranks("'kept' in dir(), accelerator.mixed_precision") == [(False, "bf16")] * 3
@@ -99,7 +101,26 @@ def test_an_error_shows_the_cells_own_line(kernel):
 def test_a_syntax_error_starts_no_ranks(kernel):
     cell = kernel.fail("%%distributed -n 2\nx = = 1")
     assert cell.error["ename"] == "SyntaxError" and "x = = 1" in cell.traceback
+    for body, line in (("\nreturn 1", 3), ("if 1:\n    x = 1\n  y = 2", 4), ("f(\n", 2)):
+        cell = kernel.fail(f"%%distributed\n{body}")
+        assert re.match(
+            rf"  Cell In\[\d+\], line {line}\n +\S.*\n( *\^+\n)?\w+Error", cell.traceback
+        )
     assert "No ranks" in kernel.run("%nbaccel status").text
+
+
+def test_a_restart_keeps_a_named_port(kernel):
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        port = holder.getsockname()[1]
+    kernel.run(f"%env NBACCEL_MAIN_PROCESS_PORT={port}")
+    try:
+        kernel.run("%%distributed\nkept = 1")
+        kernel.fail("%nbaccel restart --mixed-precision fp8")
+        assert kernel.on_ranks("kept") == [1]
+        kernel.run("%nbaccel restart")
+        assert kernel.on_ranks("'kept' in dir(), os.environ['MASTER_PORT']") == [(False, str(port))]
+    finally:
+        kernel.run("del os.environ['NBACCEL_MAIN_PROCESS_PORT']")
 
 
 def test_tab_knows_the_ranks_names(kernel):

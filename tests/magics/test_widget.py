@@ -58,7 +58,13 @@ def test_its_settings_are_defaults_that_arguments_override(kernel):
     assert "%nbaccel restart" in kernel.value("text()")
     kernel.run("%nbaccel restart")
     assert kernel.on_ranks("settings()") == [(2, "bf16", 4)] * 2
-    kernel.run("control('Stop').click()")
+    kernel.run("control('Discard').click(); control('Stop').click()")
+    assert "discards their variables" in kernel.value("text()")
+    # An answer that waited behind a cell is not about that cell's work.
+    kernel.run("%%distributed\nlater = 1")
+    kernel.run("control('Discard').click()")
+    assert kernel.on_ranks("later") == [1, 1]
+    kernel.run("control('Stop').click(); control('Discard').click()")
     assert "No ranks" in kernel.run("%nbaccel status").text
 
 
@@ -71,6 +77,18 @@ def test_save_writes_the_file_and_keeps_its_other_keys(kernel):
     saved = yaml.safe_load(file.read_text())
     file.unlink()
     assert (saved["num_processes"], saved["max_restarts"]) == (2, 2)
+
+
+def test_it_follows_the_variables_and_can_be_closed(kernel):
+    kernel.run("""
+        nbaccel._config.resolve.set_notebook_defaults()
+        nbaccel.config_widget().close()
+        widget = nbaccel.config_widget()
+    """)
+    kernel.run("%env NBACCEL_GRADIENT_ACCUMULATION_STEPS=6")
+    assert kernel.value("control('Accumulation').value") == 6
+    kernel.run("del os.environ['NBACCEL_GRADIENT_ACCUMULATION_STEPS']")
+    assert kernel.value("control('Accumulation').value") == 1
 
 
 def test_the_self_test_reports_each_check(kernel):

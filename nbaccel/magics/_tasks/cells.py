@@ -20,6 +20,8 @@ from nbaccel._worker.rank import Rank
 from nbaccel.accelerator import Accelerator
 from nbaccel.magics._tasks.pairings import Pairings
 
+_RESULT = "__cell_result__"
+
 
 class Notebook:
     """What a rank keeps from one cell to the next."""
@@ -110,14 +112,16 @@ class Cell:
         text = "".join(self.source.lines)
         tree = ast.parse(text, self.filename)
         last = tree.body[-1] if tree.body else None
-        shown = isinstance(last, ast.Expr) and not _has_semicolon(self.source, last)
-        if shown:
-            tree.body.pop()
-        _run(compile_cell(tree, self.filename, self.flags), namespace, notebook)
-        if shown and isinstance(last, ast.Expr):
-            code = compile_cell(ast.Expression(last.value), self.filename, self.flags)
-            if (value := _run(code, namespace, notebook)) is not None:
-                notebook.shell.show_result(value)
+        if isinstance(last, ast.Expr) and not _has_semicolon(self.source, last):
+            # One piece of code, so that a debugger steps on to the last line as to any other.
+            target = ast.copy_location(ast.Name(_RESULT, ast.Store()), last)
+            tree.body[-1] = ast.copy_location(ast.Assign([target], last.value), last)
+        try:
+            _run(compile_cell(tree, self.filename, self.flags), namespace, notebook)
+        finally:
+            value = namespace.pop(_RESULT, None)
+        if value is not None:
+            notebook.shell.show_result(value)
 
 
 def _has_semicolon(source: sources.Source, statement: ast.stmt) -> bool:
@@ -125,21 +129,20 @@ def _has_semicolon(source: sources.Source, statement: ast.stmt) -> bool:
     return line[statement.end_col_offset :].lstrip().startswith(b";")
 
 
-def compile_cell(tree: ast.Module | ast.Expression, filename: str, flags: int) -> CodeType:
-    mode = "exec" if isinstance(tree, ast.Module) else "eval"
+def compile_cell(tree: ast.Module, filename: str, flags: int) -> CodeType:
     code: CodeType = compile(
-        tree, filename, mode, flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True
+        tree, filename, "exec", flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True
     )
     return code
 
 
-def _run(code: CodeType, namespace: dict[str, Any], notebook: Notebook) -> Any:
+def _run(code: CodeType, namespace: dict[str, Any], notebook: Notebook) -> None:
     value = eval(code, namespace)
     if not code.co_flags & inspect.CO_COROUTINE:
-        return value
+        return
     task = notebook.loop.create_task(value)
     try:
-        return notebook.loop.run_until_complete(task)
+        notebook.loop.run_until_complete(task)
     finally:
         if task.cancel():  # an interrupt left it waiting, and its `finally` blocks should run
             with suppress(asyncio.CancelledError):

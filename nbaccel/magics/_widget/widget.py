@@ -1,6 +1,8 @@
 """The configuration widget: a form, its buttons, and the code that does the same."""
 
+import weakref
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from html import escape
 from typing import Any
@@ -13,12 +15,21 @@ from nbaccel._config.settings import Settings
 from nbaccel._driver import selftest
 from nbaccel._host import forks, plan
 from nbaccel._runtime import sources
+from nbaccel._runtime.topology import name_ranks
 from nbaccel.errors import NbaccelError
 from nbaccel.magics import _control, _status
 from nbaccel.magics._widget import machine
 from nbaccel.magics._widget.form import Form, quiet
 
 _VIEW = "application/vnd.jupyter.widget-view+json"
+_INDENT = "104px"
+_QUESTION = (
+    "Stopping the ranks discards their variables, trained models too. "
+    "`%nbaccel pull NAME` first brings one to the kernel."
+)
+
+_shown: "ConfigWidget | None" = None
+"""Every copy in the notebook is a view of this one, so that no two can disagree."""
 
 
 def config_widget() -> Any:
@@ -29,8 +40,22 @@ def config_widget() -> Any:
     Returns:
         The widget, which shows when it is a cell's last expression.
     """
+    global _shown
     forks.prewarm()
-    return ConfigWidget(machine.survey())
+    found = machine.survey()
+    if _shown is None:
+        _control.watchers.append(_refresh)
+        if shell := sources.ipython_shell():
+            shell.events.register("post_run_cell", _refresh)
+    if _shown is None or _shown.comm is None:  # the user may have closed it
+        _shown = ConfigWidget(found)
+    _shown.show_settings(found)
+    return _shown
+
+
+def _refresh(_result: Any = None) -> None:
+    if _shown is not None and _shown.comm is not None:
+        _shown.refresh()
 
 
 def equivalent_code(chosen: Mapping[str, Any]) -> str:
@@ -51,27 +76,77 @@ def equivalent_code(chosen: Mapping[str, Any]) -> str:
     return "\n".join(lines)
 
 
+def _paragraph(text: str) -> str:
+    style = f"margin:4px 0 0 {_INDENT};line-height:1.5;white-space:pre-wrap"
+    return f'<div role="status" style="{style}">{escape(text)}</div>'
+
+
 class ConfigWidget(widgets.VBox):  # type: ignore[misc]
     def __init__(self, machine: machine.Machine) -> None:
-        self._machine = machine
-        self._code, self._message = widgets.HTML(), widgets.HTML()
-        self._form = Form(machine, resolve.resolve(), self._changed)
+        super().__init__()
+        self._code, self._message, self._ranks = widgets.HTML(), widgets.HTML(), widgets.HTML()
+        self._session = self._session_id()
         actions = {
             "Apply": self._apply,
             "Save": self._save,
             "Start": self._start,
-            "Stop": _control.stop,
+            "Stop": self._stop,
             "Self-test": self._test,
         }
-        self._buttons = [self._button(name, action) for name, action in actions.items()]
-        self._buttons[0].button_style = "success"
+        self._buttons = self._row(actions, first_style="success")
+        # Other buttons than Stop, which may have been clicked twice while a cell ran.
+        self._answers = self._row({"Discard": _control.stop, "Keep": lambda: ""}, "danger")
+        self.show_settings(machine)
+
+    def show_settings(self, machine: machine.Machine) -> None:
+        """Fill the form with the settings in force."""
+        self._machine, self._in_force = machine, resolve.resolve()
+        self._form = Form(machine, self._in_force, self._changed)
         heading = widgets.HTML(f"<b>nbaccel</b> &nbsp; {escape(machine.describe())}")
-        buttons = widgets.HBox(self._buttons, layout={"margin": "8px 0 0 104px"})
-        super().__init__([heading, *self._form.rows, buttons, self._message, self._code])
+        below = [self._buttons, self._ranks, self._message, self._answers, self._code]
+        self.children = [heading, *self._form.rows, *below]
+        self._say("")
         self._show_code()
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Catch up with what a cell or a command has done."""
+        with suppress(NbaccelError):  # a bad variable or file is reported where it is used
+            if resolve.resolve() != self._in_force:
+                return self.show_settings(self._machine)
+        session, before = _control.running(), self._session
+        self._session = self._session_id()
+        if self._session != before or (_control.in_cell and self._is_asking):
+            self._say("")
+        text = "No ranks are running."
+        if session is not None:
+            text = f"Running: {_status.heading(session)}"
+            if dead := session.health.dead:
+                text += f" Dead: {name_ranks(dead)}."
+        if _control.in_cell:
+            text += " These buttons answer when the cell ends. "
+            text += "To interrupt it, use the notebook's stop button."
+        self._ranks.value = _paragraph(text)
+        return None
+
+    @staticmethod
+    def _session_id() -> "weakref.ref[Any] | None":
+        session = _control.running()
+        return None if session is None else weakref.ref(session)
+
+    @property
+    def _is_asking(self) -> bool:
+        return bool(self._answers.layout.display != "none")
+
+    def _row(self, actions: Mapping[str, Callable[[], str]], first_style: str) -> Any:
+        buttons = [self._button(name, action) for name, action in actions.items()]
+        buttons[0].button_style = first_style
+        return widgets.HBox(buttons, layout={"margin": f"8px 0 0 {_INDENT}"})
 
     def _button(self, name: str, action: Callable[[], str]) -> Any:
         def clicked(_: Any) -> None:
+            if name == "Discard" and not self._is_asking:
+                return  # the click waited behind a cell, whose work was not what was asked about
             self._say("Working\N{HORIZONTAL ELLIPSIS}")
             try:
                 self._say(action())
@@ -84,8 +159,8 @@ class ConfigWidget(widgets.VBox):  # type: ignore[misc]
         return button
 
     def _say(self, text: str) -> None:
-        style = "margin:4px 0 0 104px;line-height:1.5;white-space:pre-wrap"
-        self._message.value = f'<div role="status" style="{style}">{escape(text)}</div>'
+        self._message.value = text and _paragraph(text)
+        self._answers.layout.display = None if text == _QUESTION else "none"
 
     def _changed(self) -> None:
         self._say("Not applied yet.")
@@ -95,13 +170,14 @@ class ConfigWidget(widgets.VBox):  # type: ignore[misc]
         style = "margin:0;line-height:1.5;user-select:all;color:inherit;background:none"
         code = f'<pre style="{style}">{escape(equivalent_code(self._form.chosen()))}</pre>'
         self._code.value = (
-            f'<div style="margin-left:104px">{quiet("The same in code:")}{code}</div>'
+            f'<div style="margin-left:{_INDENT}">{quiet("The same in code:")}{code}</div>'
         )
 
     def _apply(self) -> str:
         chosen = self._form.chosen()
         plan.for_settings(resolve.resolve(**chosen))  # refuses before anything has changed
         resolve.set_notebook_defaults(**chosen)
+        self._in_force = resolve.resolve()
         running = _control.running()
         if (
             running is None
@@ -116,13 +192,23 @@ class ConfigWidget(widgets.VBox):  # type: ignore[misc]
         stored = Settings(**files.load())
         chosen = schema.clean(self._form.chosen())
         chosen["num_processes"] *= stored.num_machines
-        return f"Applied, and saved to {files.save(replace(stored, **chosen))}."
+        path = files.save(replace(stored, **chosen))
+        self._in_force = resolve.resolve()
+        return f"Applied, and saved to {path}."
 
     def _start(self) -> str:
         self._apply()
-        if (running := _control.running()) is not None:
-            return f"Already running: {_status.heading(running)} Stop them to start anew."
-        return f"Running: {_status.heading(_control.ensure(sources.ipython_shell()))}"
+        if _control.running() is not None:
+            return "Applied, but ranks are already running. Stop them to start anew."
+        _control.ensure(sources.ipython_shell())
+        return ""
+
+    def _stop(self) -> str:
+        session = _control.running()
+        if session is not None and (session.has_variables or _control.in_cell):
+            return _QUESTION
+        _control.stop()
+        return ""
 
     def _test(self) -> str:
         checks = selftest.run(**self._form.chosen())
