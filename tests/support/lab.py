@@ -1,5 +1,6 @@
 """JupyterLab on loopback, in a real Chromium."""
 
+import functools
 import json
 import os
 import re
@@ -7,6 +8,8 @@ import secrets
 import shutil
 import subprocess
 import sys
+import tempfile
+import textwrap
 from contextlib import contextmanager
 
 import nbformat
@@ -16,56 +19,140 @@ from tests.support.kernel import PATIENCE, wait_until
 
 expect.set_options(timeout=PATIENCE * 1000)
 
+_OFFLINE = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 
-class Notebook:
-    def __init__(self, page):
-        self.page = page
-        self.cells = page.locator(".jp-Notebook .jp-Cell")
 
-    def run(self, index):
-        """Start a cell as a user does. Returns its output area."""
-        self.cells.nth(index).locator(".jp-InputPrompt").click()
+@functools.cache
+def can_go_offline():
+    """Whether the kernel can have a network namespace of its own, with loopback alone."""
+    return bool(shutil.which("unshare")) and not subprocess.run([*_OFFLINE, "true"]).returncode
+
+
+class Cell:
+    def __init__(self, element):
+        self.element = element
+        self.output = element.locator(".jp-OutputArea")
+
+    def wait(self):
+        """Until it has ended. Returns the text that it shows."""
+        expect(self.element.locator(".jp-InputPrompt")).to_have_text(re.compile(r"\[\d+\]"))
+        return self.output.inner_text()
+
+    def shows(self, text):
+        expect(self.output).to_contain_text(text)
+
+    def click(self, button):
+        self.output.get_by_role("button", name=button, exact=True).click()
+
+
+class Lab:
+    def __init__(self, page, folder):
+        self.page, self.folder = page, folder
+        self.cells = page.locator(".jp-NotebookPanel:visible .jp-Cell")
+
+    def command(self, name, **arguments):
+        script = "async ([name, args]) => { await jupyterapp.commands.execute(name, args) }"
+        self.page.evaluate(script, [name, arguments])
+
+    def start(self, source):
+        """Add a cell at the end, and run it as a user does."""
+        index = self.page.evaluate(
+            """source => {
+                const model = jupyterapp.shell.currentWidget.content.model.sharedModel;
+                model.addCell({cell_type: "code", source, metadata: {trusted: true}});
+                return model.cells.length - 1;
+            }""",
+            textwrap.dedent(source).strip(),
+        )
+        cell = Cell(self.cells.nth(index))
+        cell.element.locator(".jp-InputPrompt").click()
         self.page.keyboard.press("Control+Enter")
-        return self.cells.nth(index).locator(".jp-OutputArea")
+        return cell
 
-    def wait(self, index):
-        prompt = self.cells.nth(index).locator(".jp-InputPrompt")
-        expect(prompt).to_have_text(re.compile(r"\[\d+\]"))
+    def run(self, source):
+        return self.start(source).wait()
+
+    def clear(self):
+        self.command("notebook:select-all")
+        self.command("notebook:delete-cell")
+
+    def press_stop(self):
+        self.page.locator('[data-command="notebook:interrupt-kernel"]:visible').click()
+
+    def set_theme(self, name):
+        self.command("apputils:change-theme", theme=f"JupyterLab {name}")
+        expect(self.page.locator("body")).to_have_attribute(
+            "data-jp-theme-name", f"JupyterLab {name}"
+        )
+        expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
+
+    @contextmanager
+    def shared_copy(self):
+        """The notebook as someone else opens it: saved, and not trusted. Gives its last cell."""
+        self.command("docmanager:save")
+        copy = nbformat.read(self.folder / "demo.ipynb", 4)
+        copy.metadata["title"] = "Another's"  # which no signature here matches
+        nbformat.write(copy, self.folder / "shared.ipynb")
+        no_kernel = {"shouldStart": False, "canStart": False}
+        self.command("docmanager:open", path="shared.ipynb", kernelPreference=no_kernel)
+        try:
+            self.page.wait_for_function("""() => {
+                const {context, content} = jupyterapp.shell.currentWidget;
+                return context.path == "shared.ipynb" && context.isReady
+                    && !content.widgets.at(-1).model.trusted;
+            }""")
+            yield Cell(self.cells.last)
+        finally:
+            self.page.evaluate("() => jupyterapp.shell.currentWidget.dispose()")
+            self.command("docmanager:open", path="demo.ipynb")
 
 
 @contextmanager
-def open_notebook(folder, sources, theme="Light", height=1400):
-    kernelspec = {"name": "python3", "display_name": "Python 3"}
-    cells = [nbformat.v4.new_code_cell(source.strip()) for source in sources]
+def open_lab(folder):
+    """With an empty notebook, whose kernel has no network if it `can_go_offline`."""
+    kernelspec = {"name": "offline", "display_name": "Python 3", "language": "python"}
     nbformat.write(
-        nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernelspec}),
+        nbformat.v4.new_notebook(
+            cells=[nbformat.v4.new_code_cell()], metadata={"kernelspec": kernelspec}
+        ),
         folder / "demo.ipynb",
     )
-    settings = folder / "settings" / "@jupyterlab"
-    for plugin, values in {
-        "apputils-extension/themes": {"theme": f"JupyterLab {theme}"},
-        "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
-        "notebook-extension/tracker": {"windowingMode": "none"},
+    kernel = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+    plugins = "settings/@jupyterlab/{}.jupyterlab-settings"
+    for name, values in {
+        "data/kernels/offline/kernel.json": {
+            **kernelspec,
+            "argv": _OFFLINE * can_go_offline() + kernel,
+        },
+        plugins.format("apputils-extension/notification"): {
+            "fetchNews": "false",
+            "checkForUpdates": False,
+        },
+        plugins.format("notebook-extension/tracker"): {"windowingMode": "none"},
     }.items():
-        (file := settings / f"{plugin}.jupyterlab-settings").parent.mkdir(
-            parents=True, exist_ok=True
-        )
-        file.write_text(json.dumps(values))
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(json.dumps(values))
     token = secrets.token_hex(16)
     homes = ("RUNTIME", "CONFIG", "DATA")
     environment = {
-        **os.environ,
+        # With that variable, ipykernel would not show what C code prints.
+        **{name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"},
         **{f"JUPYTER_{name}_DIR": str(folder / name.lower()) for name in homes},
-        "JUPYTERLAB_SETTINGS_DIR": str(settings.parent),
+        "JUPYTERLAB_SETTINGS_DIR": str(folder / "settings"),
         "JUPYTERLAB_WORKSPACES_DIR": str(folder / "workspaces"),
         "JUPYTER_TOKEN": token,
     }
-    options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"]
-    offline = ["--LabApp.extension_manager=readonly", "--LabApp.news_url=None"]
-    command = [sys.executable, "-m", "jupyterlab", *options, *offline]
-    with subprocess.Popen(
-        command, cwd=folder, env=environment, stderr=subprocess.DEVNULL
-    ) as server:
+    sockets = tempfile.TemporaryDirectory()
+    command = [
+        *(sys.executable, "-m", "jupyterlab", "--expose-app-in-browser"),
+        *("--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"),
+        *("--LabApp.extension_manager=readonly", "--LabApp.news_url=None"),
+        *("--KernelManager.transport=ipc", f"--KernelManager.ip={sockets.name}/kernel"),
+    ]
+    with (
+        sockets,
+        subprocess.Popen(command, cwd=folder, env=environment, stderr=subprocess.DEVNULL) as server,
+    ):
         try:
             info = folder / "runtime" / f"jpserver-{server.pid}.json"
             port = json.loads(wait_until(lambda: info.exists() and info.read_text(), 120))["port"]
@@ -73,14 +160,13 @@ def open_notebook(folder, sources, theme="Light", height=1400):
                 chromium = shutil.which("chromium")
                 assert chromium, "this test needs `chromium` on the PATH"
                 browser = playwright.chromium.launch(executable_path=chromium)
-                page = browser.new_page(viewport={"width": 1000, "height": height})
+                page = browser.new_page(viewport={"width": 1000, "height": 1400})
                 page.set_default_timeout(PATIENCE * 1000)
                 page.goto(f"http://127.0.0.1:{port}/doc/tree/demo.ipynb?token={token}")
                 try:
-                    expect(page.locator("#jp-main-statusbar")).to_contain_text("(ipykernel) | Idle")
-                    yield Notebook(page)
+                    expect(page.locator("#jp-main-statusbar")).to_contain_text("Python 3 | Idle")
+                    yield Lab(page, folder)
                 finally:
-                    page.screenshot(path=folder / "last.png")
                     browser.close()
         finally:
             server.terminate()
