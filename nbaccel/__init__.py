@@ -3,6 +3,8 @@
 The public names load on first use, so `import nbaccel` imports no torch and starts nothing.
 """
 
+import sys as _sys
+
 from nbaccel import _exports
 
 __version__ = "1.0.0"
@@ -17,3 +19,8 @@ _NAMES = _exports.attach(globals(), _SUBMODULES)
 
 # IPython looks these two up by itself.
 __all__ = [name for name in _NAMES if not name.endswith("_ipython_extension")]
+
+if "IPython" in _sys.modules:  # a script has no need of it until it imports the launcher
+    from nbaccel._serialization import imports as _imports
+
+    _imports.watch()

@@ -2,8 +2,10 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from types import FunctionType, MethodType
 from typing import Any, Literal
 from weakref import WeakSet
 
@@ -22,9 +24,11 @@ from nbaccel._serialization.packing import ToRanks
 from nbaccel._serialization.payload import Payload
 from nbaccel._serialization.shared_objects import SharedObjects
 from nbaccel._worker.call import Call, Returned
+from nbaccel._worker.writes import may_hold_results
 from nbaccel.errors import DeadlockError, NbaccelError, RankError
 
 _warned_about: WeakSet[torch.nn.Module] = WeakSet()
+_warned_about_writes: set[tuple[str, int]] = set()
 
 
 def notebook_launcher(
@@ -152,7 +156,9 @@ class Launch:
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
         shared = SharedObjects()
-        payload = _pack(function, args, kwargs, shared, self.plan.settings.num_processes or 1)
+        payload, watched = _pack(
+            function, args, kwargs, shared, self.plan.settings.num_processes or 1
+        )
         allowed = self.plan.settings.max_restarts
 
         def announce(restart: int, error: Exception) -> None:
@@ -168,6 +174,7 @@ class Launch:
         values = [_open(each, rank, shared) for rank, each in returned.items()]
         if all(value is None for value in values):
             _mention_lost_training(returned, shared)
+        _mention_lost_writes(returned, watched)
         return values if self.all_results else values[0]
 
     def _attempt(
@@ -228,16 +235,43 @@ def _pack(
     kwargs: Mapping[str, Any],
     shared: SharedObjects,
     ranks: int,
-) -> Payload:
-    packer = _NotingModels(vars(sys.modules["__main__"]), shared, ranks)
+) -> tuple[Payload, dict[str, Any]]:
+    """Also gives, by name, the values into which the function may write its results."""
+    packer = _Noting(vars(sys.modules["__main__"]), shared, ranks)
     name = getattr(function, "__name__", "")
     packer.add(name if name.isidentifier() else "function", function)
     packer.add("args", tuple(args))
     packer.add("kwargs", dict(kwargs))
-    return packer.finish()
+    given = {f"args[{i}]": v for i, v in enumerate(args)} | {**kwargs}
+    if isinstance(function, partial):
+        given |= {f"function.args[{i}]": v for i, v in enumerate(function.args)} | function.keywords
+    elif isinstance(function, MethodType):
+        given["self"] = function.__self__
+    variables = {id(v): name for name, v in list(packer.namespace.items()) if name[0] != "_"}
+    candidates = packer.used | {variables.get(id(v), name): v for name, v in given.items()}
+    watched = {name: value for name, value in candidates.items() if may_hold_results(value)}
+    packer.add("variables", watched)
+    return packer.finish(), watched
 
 
-class _NotingModels(ToRanks):
+class _Noting(ToRanks):
+    """Notes the models that it packs, and the variables that the cells' functions use."""
+
+    def __init__(self, namespace: dict[str, Any], shared: SharedObjects, ranks: int) -> None:
+        super().__init__(namespace, shared, ranks)
+        self.used: dict[str, Any] = {}
+
+    def globals_to_pack(self, used: dict[str, Any]) -> dict[str, Any]:
+        self.used.update(used)
+        return used
+
+    def reduce_definition(self, value: Any) -> Any:
+        if type(value) is FunctionType and value.__globals__ is self.namespace:
+            for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+                with suppress(ValueError):  # it is empty
+                    self.used.setdefault(name, cell.cell_contents)
+        return super().reduce_definition(value)
+
     def unwrapped(self, value: Any) -> Any:
         inner = super().unwrapped(value)
         if inner is value and issubclass(type(value), torch.nn.Module):
@@ -263,4 +297,17 @@ def _mention_lost_training(returned: Mapping[int, Returned], shared: SharedObjec
             "The ranks trained their own copies of the model, and the kernel's copy is unchanged. "
             "To get the trained one, end the function with `return model`, and write "
             "`model = notebook_launcher(...)`."
+        )
+
+
+def _mention_lost_writes(returned: Mapping[int, Returned], watched: Mapping[str, Any]) -> None:
+    lost = {name for each in returned.values() for name in each.written}
+    lost -= {name for each in returned.values() if each.payload for name in each.brought}
+    names = sorted(n for n in lost if (n, id(watched[n])) not in _warned_about_writes)
+    if names:
+        _warned_about_writes.update((name, id(watched[name])) for name in names)
+        surface.current().note(
+            f"The ranks wrote into their own copies of {', '.join(f'`{n}`' for n in names)}, and "
+            "the kernel's are unchanged. Return what you need from the function: "
+            "`notebook_launcher` gives rank 0's value, or every rank's with `results=\"all\"`."
         )

@@ -1,5 +1,6 @@
 """Works out what a cell's function takes from outside, at a cost that depends on it alone."""
 
+import dis
 import functools
 import sys
 from collections.abc import Collection, Iterable
@@ -15,6 +16,14 @@ def names_in(code: CodeType) -> set[str]:
     """The globals and attributes that `code`, or code inside it, mentions."""
     inner = (names_in(each) for each in code.co_consts if isinstance(each, CodeType))
     return set(code.co_names).union(*inner)
+
+
+@functools.lru_cache(1024)
+def globals_in(code: CodeType) -> frozenset[str]:
+    """The globals that `code`, or code inside it, reads."""
+    own = (i.argval for i in dis.get_instructions(code) if i.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+    inner = (globals_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    return frozenset(own).union(*inner)
 
 
 def submodules(values: Iterable[object], attributes: Collection[str]) -> tuple[str, ...]:

@@ -145,6 +145,29 @@ def _memory_at(address: int, size: int) -> memoryview:
     return memory
 
 
+def unwritten_digest(view: Any) -> tuple[bytes, bytes] | None:
+    """For a mapped tensor or array, a value that stays the same for as long as it is not written.
+
+    Linux says which pages have been copied on write, so nothing has to be read but the two ends,
+    which share their pages with other blocks. `None` if it has been written, or if that is unknown.
+    """
+    if view.nbytes < _MAP_FROM or not (isinstance(view, np.ndarray) or view.is_cpu):
+        return None
+    _, low, high = _span(view)
+    first, last = -(-low // mmap.PAGESIZE), high // mmap.PAGESIZE
+    try:
+        with open("/proc/self/pagemap", "rb", buffering=0) as file:
+            data = os.pread(file.fileno(), 8 * max(0, last - first), 8 * first)
+    except OSError:
+        return None
+    # The bits say whether a page is present, swapped out, and still the file's.
+    states = np.frombuffer(data, np.uint64) >> np.uint64(61)
+    if not 0 < len(states) == last - first or ((states == 0b100) | (states == 0b010)).any():
+        return None
+    start, end = first * mmap.PAGESIZE, last * mmap.PAGESIZE
+    return bytes(_memory_at(low, start - low)), bytes(_memory_at(end, high - end))
+
+
 def as_bytes(storage: Any) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 

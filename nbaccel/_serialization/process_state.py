@@ -32,7 +32,8 @@ class Randomness:
     seed: int
 
 
-def capture() -> ProcessState:
+def capture(known: overrides.Overrides | None = None) -> ProcessState:
+    """`known` saves reading the user's modules, where they cannot have changed."""
     environment = dict(os.environ)
     if "HF_TOKEN" not in environment and "google.colab" in sys.modules:
         with suppress(Exception):
@@ -46,7 +47,7 @@ def capture() -> ProcessState:
         directory = os.getcwd()
     path = tuple(str(entry) for entry in sys.path)
     return ProcessState(
-        environment, directory, path, settings, preferences.capture(), overrides.capture()
+        environment, directory, path, settings, preferences.capture(), known or overrides.capture()
     )
 
 

@@ -24,6 +24,8 @@ class SharedObjects:
         self._values: dict[int, tuple[int, Callable[[], Any]]] = {}
         self._tokens: dict[int, int] = {}
         self._pinned: set[int] = set()
+        self.forgotten = 0
+        """Grows whenever a token may have been dropped."""
 
     def enter(self, value: Any) -> int:
         """The token of `value`, which is made if it has none. Only the kernel makes tokens."""
@@ -54,6 +56,7 @@ class SharedObjects:
     def forget(self, token: int) -> None:
         address, _ = self._values.pop(token, (0, None))
         self._pinned.discard(token)
+        self.forgotten += 1
         if self._tokens.get(address) == token:
             del self._tokens[address]
 

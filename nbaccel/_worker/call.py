@@ -13,6 +13,7 @@ from nbaccel._serialization.payload import Payload
 from nbaccel._strategies import unsharding
 from nbaccel._worker import drawing
 from nbaccel._worker.rank import Rank
+from nbaccel._worker.writes import Writes
 
 
 @dataclass(frozen=True)
@@ -21,12 +22,16 @@ class Returned:
     """`None` if the function returned `None`, or if this rank's value is not wanted."""
     trained: tuple[int, ...]
     """The tokens of the kernel's models that an optimizer has stepped."""
+    written: frozenset[str] = frozenset()
+    """The kernel's variables that the function has written into."""
+    brought: frozenset[str] = frozenset()
+    """Those of them that are in the payload."""
 
 
 @dataclass(frozen=True)
 class Call:
     payload: Payload
-    """The function, its arguments and its keyword arguments."""
+    """The function, its arguments, its keyword arguments, and the values to watch by name."""
     wanted: bool
 
     def run(self, rank: Rank, /) -> Returned:
@@ -34,21 +39,27 @@ class Call:
             return self._call(rank)
 
     def _call(self, rank: Rank) -> Returned:
-        (function, args, kwargs), entered = rank.unpack(self.payload)
+        (function, args, kwargs, watched), entered = rank.unpack(self.payload)
         witness = _Witness([each for each in entered if isinstance(each, torch.nn.Module)])
+        writes = Writes(watched)
         with drawing.figures_shown():
             value = function(*args, **kwargs)
         trained = tuple(
             token for m in witness.trained if (token := rank.shared.token(m)) is not None
         )
+        written = writes.found()
         # After an interrupt, the wanted rank's weights may be damaged and this one's whole.
         wanted = self.wanted or (rank.interrupted and device_queue.is_asynchronous(rank.device))
         # Making a sharded model whole takes every rank.
         if value is None or not (wanted or recovery.strategies_that_cannot_regroup()):
-            return Returned(None, trained)
+            return Returned(None, trained, frozenset(written))
         packer = ToKernel(rank.shared)
         packer.add("result", value)
-        return Returned(packer.finish() if wanted else None, trained)
+        packed = packer.memo.copy() if written else {}
+        brought = frozenset(
+            n for n, parts in written.items() if all(id(p) in packed for p in parts)
+        )
+        return Returned(packer.finish() if wanted else None, trained, frozenset(written), brought)
 
 
 class _Witness:

@@ -25,7 +25,7 @@ from nbaccel._protocol.messages import Stopped
 from nbaccel._protocol.setup import Setup
 from nbaccel._runtime import events, logs, topology
 from nbaccel._runtime.topology import Topology
-from nbaccel._serialization import overrides, process_state
+from nbaccel._serialization import process_state
 from nbaccel._worker.patches import (
     call_tracking,
     group_creation,
@@ -124,7 +124,7 @@ class _Worker:
         rank = Rank(self._channels[index], place, device, module, self._setup.process_state)
         self._ranks.append(rank)
         # Last, since it runs the user's code.
-        overrides.apply(self._setup.process_state.overrides, {})
+        rank.modules.follow(self._setup.process_state.overrides)
         rank.serve()
 
     def _rank(self) -> Rank:

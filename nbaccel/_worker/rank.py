@@ -6,7 +6,7 @@ import os
 import queue
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from types import ModuleType
@@ -36,12 +36,13 @@ from nbaccel._protocol.messages import (
 )
 from nbaccel._runtime import device_queue, events, logs, optimizer_steps, recovery, releasing
 from nbaccel._runtime.topology import Topology
-from nbaccel._serialization import overrides, process_state, unpacking
+from nbaccel._serialization import process_state, unpacking
 from nbaccel._serialization.packing import ToKernel
 from nbaccel._serialization.payload import Payload
 from nbaccel._serialization.shared_objects import SharedObjects
 from nbaccel._worker import failures, probing
 from nbaccel._worker.interrupts import Interrupts
+from nbaccel._worker.own_modules import OwnModules
 from nbaccel._worker.patches import hosting
 
 T = TypeVar("T")
@@ -68,6 +69,7 @@ class Rank:
         self.topology, self.device, self.module = topology, device, module
         self.namespace: dict[str, Any] = vars(module)
         self.shared = SharedObjects()
+        self.modules = OwnModules(speaks=topology.rank == 0)
         self.kept: dict[object, object] = {}
         self.released = False
         """Whether its process groups have been broken."""
@@ -237,12 +239,12 @@ class Rank:
             self.kept[kind] = kind(self)
         return cast(T, self.kept[kind])
 
-    def follow(self, now: process_state.ProcessState) -> None:
+    def follow(self, now: process_state.ProcessState, reloaded: Collection[str] = ()) -> None:
         """Take over what has changed in the kernel's process since the last task."""
         before, self._process_state = self._process_state, now
         process_state.apply(now, before)
         logs.configure()
-        overrides.apply(now.overrides, before.overrides)
+        self.modules.follow(now.overrides, reloaded)
 
     def unpack(self, payload: Payload) -> tuple[list[Any], list[Any]]:
         """The payload's values, and the objects that the kernel now shares by reference."""

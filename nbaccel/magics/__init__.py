@@ -8,9 +8,11 @@ __all__ = ["load_ipython_extension", "unload_ipython_extension"]
 def load_ipython_extension(shell: Any) -> None:
     """Called by `%load_ext nbaccel`. It starts the fork server, and no rank."""
     from nbaccel._host import forks
+    from nbaccel._serialization import imports
     from nbaccel.magics import _commands
 
     forks.prewarm()
+    imports.watch()
     shell.register_magics(_commands.Commands(shell))
     if _commands.question_mark_as_help not in shell.input_transformers_cleanup:
         shell.input_transformers_cleanup.append(_commands.question_mark_as_help)

@@ -159,9 +159,10 @@ def _adopt(shell: Any, session: Session) -> Session:
 def _after_cell(result: Any) -> None:
     if _session is None:
         return
-    assigned: set[str] = set()
-    if result is not None and result.success:
+    usage, error = names.Usage(), None
+    if result is not None:
+        error = result.error_before_exec or result.error_in_exec
         with suppress(SyntaxError, RecursionError):
             text = _session.transform(_RUNS_ITS_BODY.sub("", result.info.raw_cell))
-            assigned = names.analyse(ast.parse(text)).surely_writes
-    _session.after_cell(assigned)
+            usage = names.analyse(ast.parse(text))
+    _session.after_cell(usage, error)

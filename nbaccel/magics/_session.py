@@ -9,9 +9,6 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-
-from nbaccel._config import values
 from nbaccel._driver import keyboard
 from nbaccel._driver.foreground import Foreground, attend
 from nbaccel._driver.workers import WorkerGroup
@@ -26,8 +23,7 @@ from nbaccel._serialization.shared_objects import SharedObjects
 from nbaccel.errors import ConfigError, NbaccelError
 from nbaccel.magics._health import Health
 from nbaccel.magics._sharing import modules, names
-from nbaccel.magics._sharing.delivery import VariableSender
-from nbaccel.magics._sharing.tracking import Sharing
+from nbaccel.magics._sharing.exchange import Exchange
 from nbaccel.magics._tasks import cells, receiving
 
 _cell_numbers = itertools.count(1)
@@ -72,13 +68,12 @@ class Session:
     def __init__(self, shell: Any, plan: Plan) -> None:
         self.plan = plan
         self.transform = shell.input_transformer_manager.transform_cell
-        self._sharing = Sharing(shell.user_global_ns, shell.user_ns_hidden)
         self._process_state = process_state.capture()
         self.group = WorkerGroup(plan, SharedObjects())
-        self._sender = VariableSender(self._sharing, self.group.shared, self.group.world_size)
+        self._exchange = Exchange(shell, self.group)
+        self._sharing = self._exchange.sharing
         self.health = Health(self.group, self._sharing)
-        self._reloads = modules.ReloadCounter(shell.extension_manager.loaded)
-        self._editions = self._reloads.now()
+        self._reloads = modules.Reloads()
         self.last_places: dict[int, Place] = {}
         self.has_variables = False
         """Whether a cell has run, so that the ranks may hold what the kernel does not."""
@@ -89,8 +84,8 @@ class Session:
             self.group.close()
             raise
 
-    def after_cell(self, assigned: Collection[str]) -> None:
-        self._sharing.after_cell(assigned)
+    def after_cell(self, usage: names.Usage, error: BaseException | None) -> None:
+        self._exchange.after_cell(usage, error)
 
     def stop(self) -> None:
         with attend(self.group) as cell:
@@ -114,20 +109,19 @@ class Session:
 
     def _catch_up(self, cell: Foreground) -> None:
         """Tell the ranks what has changed in the kernel's process."""
-        free = self.group.free_ranks
-        if (now := process_state.capture()) != self._process_state:
-            cell.run(dict.fromkeys(free, receiving.Follow(now)))
+        was_active, reloaded = self._exchange.begin(), self._reloads.take()
+        now = process_state.capture(
+            None if was_active or reloaded else self._process_state.overrides
+        )
+        if reloaded or now != self._process_state:
             self._process_state = now
-        if (editions := self._reloads.now()) != self._editions:
-            self._editions = editions
-            cell.run(dict.fromkeys(free, cells.Reload(editions)))
+            cell.run(dict.fromkeys(self.group.free_ranks, receiving.Follow(now, reloaded)))
 
     def run(self, code: Code, ranks: Sequence[int], show: Collection[int] | None) -> None:
         usage, sharing = code.usage, self._sharing
-        with self._attending(ranks, show) as cell:
+        with self._exchange.explaining_names(), self._attending(ranks, show) as cell:
             self._catch_up(cell)
-            sharing.lasting |= usage.later
-            self._sender.deliver(cell, ranks, usage.reads, usage.guessed, usage.writes)
+            self._exchange.deliver(cell, ranks, usage)
             used = map(sharing.namespace.get, usage.reads | usage.guessed)
             submodules = functions.submodules(used, usage.attributes)
             tasks = {
@@ -153,23 +147,15 @@ class Session:
                 self.health.note_outcomes(ranks)
 
     def push(self, names: Sequence[str], ranks: Sequence[int]) -> None:
-        for name in names:
-            if not self._sharing.has(name):
-                hint = values.suggestion(name, filter(self._sharing.has, self._sharing.namespace))
-                raise ConfigError(f"The kernel has no variable `{name}`.{hint}")
+        self._exchange.require_in_kernel(names)
         with self._attending(ranks, collective=False) as cell:
             self._catch_up(cell)
-            for name in names:
-                self._sharing.force(name, ranks)
-            self._sender.deliver(cell, ranks, names)
+            self._exchange.push(cell, ranks, names)
             cell.run({rank: cells.Review(self._sharing.outdated(rank)) for rank in ranks})
 
     def pull(self, names: Sequence[str], ranks: Sequence[int], as_list: bool) -> None:
         with self._attending(ranks, collective=False) as cell:
-            for rank, known in cell.run(dict.fromkeys(ranks, receiving.ListNames())).items():
-                if missing := [name for name in names if name not in known]:
-                    hint = values.suggestion(missing[0], known)
-                    raise ConfigError(f"rank {rank} has no variable `{missing[0]}`.{hint}")
+            self._exchange.require_in_ranks(cell, ranks, names)
             if set(ranks) & set(self.health.damaged):
                 cell.view.note(self.health.damage())
             free = self.group.free_ranks
@@ -187,11 +173,7 @@ class Session:
             pulled = {n: [each[n] for each in by_rank] if as_list else by_rank[0][n] for n in names}
             # A placeholder for a whole variable is not worth what the kernel has under that name.
             pulled = {n: v for n, v in pulled.items() if not isinstance(v, unpacking.LeftBehind)}
-            self._sharing.take_pulled(pulled, self.group.ranks)
-            models = {n: v for n, v in pulled.items() if isinstance(v, torch.nn.Module)}
-            if models:
-                tokens = {name: self._sender.enter_parameters(m) for name, m in models.items()}
-                cell.run(dict.fromkeys(free, receiving.Match(tokens)))
+            self._exchange.take_pulled(cell, ranks, pulled)
 
     def debug(self, rank: int | None) -> None:
         failed = self.health.failed_ranks

@@ -309,6 +309,26 @@ def test_a_setting_assigned_to_a_local_module_holds(kernel):
     assert kernel.value(look) == (2, 10, 3)
 
 
+def test_writes_into_the_kernels_values_are_mentioned_once_unless_they_are_returned(kernel):
+    kernel.run("""
+        import numpy as np, pandas as pd
+        oof, scores, table, folds = np.zeros(4), [], pd.DataFrame({"a": [1.0]}), {"all": [[]]}
+        large, beside, returned, given = torch.zeros(1 << 19), np.zeros(1 << 18), [], set()
+        class Run: best, device = [], None
+        class Cached(torch.utils.data.Dataset): cache = {}
+        cached = Cached()
+        def train(argument):
+            oof[:2] = table["b"] = large[100_000] = beside.sum() + 1
+            for each in (scores, returned, Run.best, folds["all"][0]): each.append(rank())
+            argument.add(1)
+            Run.device = cached.cache[0] = "cpu"
+            return returned
+    """)
+    [note] = kernel.run("notebook_launcher(train, (given,), 2);").text.splitlines()
+    assert "copies of `Run`, `folds`, `given`, `large`, `oof`, `scores`, `table`, and" in note
+    assert kernel.run("notebook_launcher(train, (given,), 2);").text == ""
+
+
 def test_a_cells_optimizer_that_the_kernel_has_used_still_runs_torchs_global_hooks(kernel):
     kernel.run("""
         class Idle(torch.optim.Optimizer):

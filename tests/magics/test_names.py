@@ -1,12 +1,13 @@
 """Reading a cell's text for the names that it needs."""
 
 import ast
+from unittest import mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nbaccel.magics._sharing.names import analyse
+from nbaccel.magics._sharing.names import analyse, used
 
 
 @pytest.mark.parametrize(
@@ -32,6 +33,26 @@ from nbaccel.magics._sharing.names import analyse
 def test_reads(code, reads):
     found = analyse(ast.parse(code)).reads
     assert set(reads.split()) == found - {"_", "__name__"}
+
+
+@pytest.mark.parametrize(
+    ("code", "taken"),
+    [
+        ("a[b] = c.d", "a b c"),
+        ("a += 1", "a"),
+        ("a = 1; a", ""),
+        ("del a", ""),
+        ("for a in b: a", "b"),
+        ("[a for a in b]", "b"),
+        ("def f(x=a): return b", "a"),
+        ("def f(): return a.b\ndef g(): return f()\ng()", "a"),
+        ("class C:\n    x = a\n    def m(self): return b", "a"),
+    ],
+)
+def test_the_variables_that_a_kernels_cell_has_used(code, taken):
+    namespace = dict.fromkeys("abc", mock.MagicMock())
+    exec(code, namespace)
+    assert used(analyse(ast.parse(code)), namespace) == set(taken.split())
 
 
 names = st.sampled_from("abcd")

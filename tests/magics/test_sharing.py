@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.support.kernel import wait_until
+
 
 @pytest.fixture
 def kernel(kernel):
@@ -89,6 +91,202 @@ def test_a_change_in_place_is_seen(kernel, made, changed, read):
     assert kernel.on_ranks(read) == [1, 1]
     kernel.run(changed)
     assert kernel.on_ranks(read) == [2, 2]
+
+
+def test_changes_arrive_inside_models_classes_closures_and_large_values(kernel):
+    kernel.run("""
+        import numpy as np
+        m, wide, conv = nn.Embedding(100, 32), nn.Linear(64, 64), nn.Conv2d(1, 1, 3)
+        m.act, m.hp, m.scale = torch.relu, {"k": 1}, torch.ones(1)
+        class CFG:
+            class train: lr = 1
+        def f(): return f.k
+        f.k = 1
+        def make():
+            state, count = {"k": 1}, 1
+            def put(value):
+                nonlocal count
+                state["k"] = count = value
+            return (lambda: (state["k"], count)), put
+        get, put = make()
+        large, rows, pair = np.zeros(1 << 21), [[n] for n in range(30_000)], ([1], 0)
+        def look():
+            return (
+                m.weight.sum().item(), wide.weight.sum().item(), conv.stride, m.act.__name__, m.hp,
+                m.scale.item(), wide(torch.ones(64)).sum().item(), CFG.train.lr, f(), get(),
+                float(large.sum()), rows[-1], pair,
+            )
+    """)
+    before = kernel.value("look()")
+    assert kernel.on_ranks("look()") == [before] * 2
+    kernel.run("""
+        m.weight.data.copy_(torch.ones(100, 32))
+        wide.weight.data = torch.ones(64, 64)
+        conv.stride, m.act, m.hp["k"], m.scale = (2, 2), torch.tanh, 2, torch.zeros(1)
+        NEW_GLOBAL = 7
+        wide.forward = lambda x: x * NEW_GLOBAL
+        CFG.train.lr = f.k = large[12345] = rows[-1][0] = pair[0][0] = 2
+        put(2)
+    """)
+    after = kernel.value("look()")
+    assert all(old != new for old, new in zip(before, after, strict=True))
+    assert kernel.on_ranks("look()") == [after] * 2
+
+
+def test_a_change_is_found_through_the_ranks_own_names(kernel):
+    kernel.run("cfg = {'opt': {'lr': 1}}; table = torch.ones(2, 2); net = Net(); HOOK = [1]")
+    kernel.run("""%%distributed
+inner, row, last = cfg["opt"], table[0], net.layers[2]
+nn.init.ones_(last.weight)
+hook = nn.modules.module.register_module_forward_hook(lambda *_: HOOK[0])
+del hook""")
+    kernel.run(
+        "cfg['opt']['lr'] = table[0, 0] = HOOK[0] = 2\nnn.init.constant_(net.layers[2].bias, 2)"
+    )
+    assert kernel.on_ranks("nn.Identity()(0)") == [2, 2]
+    assert kernel.on_ranks("inner['lr'], row[0].item(), last.bias.item()") == [(2, 2, 2)] * 2
+
+
+def test_a_cell_reads_only_what_it_reaches_and_only_if_it_may_have_changed(kernel):
+    kernel.run("""
+        import threading
+        reads = []
+        class Counted:
+            def __init__(self, name): self.name = name
+            def __getstate__(self):
+                sys.modules["__main__"].__dict__.get("reads", []).append(self.name)
+                return vars(self)
+        a, b = Counted("a"), Counted("b")
+    """)
+    kernel.run("%%distributed\nholder, _ = [a], b")
+    for cells, read in ((["pass"], []), (["accelerator;"], []), (["holder;", "a;"], ["a"])):
+        kernel.run("reads.clear()")
+        for cell in cells:
+            kernel.run(f"%%distributed\n{cell}")
+        assert kernel.value("reads") == read
+    kernel.run("""
+        def rename():
+            while not os.path.exists("go"): time.sleep(0.01)
+            a.name = "changed"
+            os.remove("go")
+        threading.Thread(target=rename).start()
+    """)
+    kernel.run("%%distributed\na;")
+    (kernel.cwd / "go").touch()
+    wait_until(lambda: not (kernel.cwd / "go").exists())
+    assert kernel.on_ranks("a.name") == ["changed"] * 2
+
+
+def test_both_sides_changes_are_merged_at_any_depth(kernel):
+    kernel.run("""
+        import pandas as pd
+        frame, cfg = pd.DataFrame({"a": range(300_000)}), {"opt": {"betas": [1, 1], "lr": 1}}
+    """)
+    kernel.run("%%distributed\nframe['oof'] = cfg['opt']['betas'][0] = rank()")
+    kernel.run("frame['a'] %= 5; frame['w'] = cfg['opt']['betas'][1] = 2; del cfg['opt']['lr']")
+    assert kernel.run("%%distributed\nframe, cfg;").text == ""
+    assert kernel.on_ranks("frame.max().to_dict(), cfg") == [
+        ({"a": 4, "oof": r, "w": 2}, {"opt": {"betas": [r, 2]}}) for r in (0, 1)
+    ]
+
+
+def test_a_prepared_optimizer_and_model_take_the_kernels_settings(kernel):
+    kernel.run("model, optimizer, loader = build(6)")
+    kernel.run(
+        "%%distributed\nmodel, optimizer, loader = accelerator.prepare(model, optimizer, loader)"
+    )
+    code = "optimizer.param_groups[0]['lr'] = 0.05; nn.init.ones_(model.layers[2].bias)"
+    assert kernel.run(code + "; len(loader);").text == ""
+    assert (
+        kernel.run("%%distributed\nepoch(model, optimizer, loader, accelerator.backward)").text
+        == ""
+    )
+    kernel.run(
+        f"%nbaccel pull model\ntrained = model\nmodel, optimizer, loader = build(12)\n{code}"
+    )
+    kernel.run("epoch(model, optimizer, loader)")
+    assert kernel.value("distance(model, trained)") < 1e-5
+
+
+def test_where_both_sides_changed_one_part_a_note_says_which_holds(kernel):
+    kernel.run("st, model, shape, rows = {'step': 0}, Net(), Net(), [1]")
+    kernel.run("""%%distributed
+st["step"], rows = 50 * rank(), [*rows, 2]
+model, shape = accelerator.prepare(model, shape)
+nn.init.ones_(model.layers[2].bias);""")
+    kernel.run("""
+        st["step"] = 7; rows.append(3); shape.layers[2] = nn.Linear(8, 5)
+        for layer in model.layers[::2]: nn.init.constant_(layer.bias, 7)
+    """)
+    look = "st, rows, model.layers[2].bias.item(), model.layers[0].bias[0].item() == 7, "
+    look += "shape.layers[2].out_features"
+    notes = kernel.run(f"%%distributed\n{look};").text.splitlines()
+    assert len(notes) == 4
+    [kernels] = [note for note in notes if "and holds" in note]
+    assert "rank 1 both changed `st['step']`" in kernels and "%nbaccel pull st" in kernels
+    for name in ("model", "rows", "shape"):
+        assert any("not applied" in note and f"%nbaccel push {name}" in note for note in notes)
+    assert kernel.run(f"%%distributed\n{look};").text == ""
+    assert kernel.on_ranks(look) == [({"step": 7}, [1, 2], 1, False, 1)] * 2
+
+
+def test_a_kernels_cell_is_told_once_that_the_ranks_value_is_later(kernel):
+    kernel.run(
+        "st, hist, n, same, kept = {'step': 0}, [], 1, 0.1, [1]\ndef last(): return hist[-1:]"
+    )
+    change = "%%distributed\nimport os\nst['step'] += 50; hist.append(1); n += 1; same = 0.1; kept;"
+    kernel.run(change)
+    harmless = "def later(): return st\nfor n_ in (same, kept, os): pass"
+    assert kernel.run(harmless).text == ""
+    note = kernel.run("st['step'] = 0; last();").text
+    assert "%nbaccel pull hist st" in note and "%nbaccel push hist st" in note
+    assert "will use the kernel's" in kernel.run("n = n * 10").text
+    kernel.run(change)
+    assert kernel.run("st, hist;").text == ""
+    assert kernel.run("%nbaccel pull st\nst;").text == ""
+    kernel.run("%%distributed\npass")
+    assert kernel.run("st;").text == ""
+    kernel.run(change)
+    assert "%nbaccel pull st`" in kernel.run("st;").text
+
+
+def test_a_change_to_a_pulled_copy_is_mentioned_once(kernel):
+    kernel.run("%%distributed\nopts, model = {'k': 1}, Net()")
+    kernel.run("%nbaccel pull opts model\nopts['k'] = 2; model.eval();")
+    [note] = kernel.run("%%distributed\nopts, model;").text.splitlines()
+    assert "%nbaccel push opts" in note
+    assert kernel.run("opts['k'] = 3").text + kernel.run("%%distributed\nopts;").text == ""
+    assert kernel.on_ranks("opts, model.training") == [({"k": 1}, True)] * 2
+
+
+def test_a_change_that_cannot_be_pickled_is_named(kernel):
+    kernel.run("import threading\nopts = {'k': 1}")
+    kernel.run("%%distributed\nalias = opts")
+    kernel.run("opts.update(k=2, lock=threading.Lock())")
+    assert "`opts['lock']`" in kernel.fail("%%distributed\nopts").error["evalue"]
+    assert "`opts['lock']` was not sent" in kernel.run("%%distributed\nalias;").text
+    assert kernel.on_ranks("opts") == [{"k": 2}] * 2
+
+
+def test_a_missing_name_is_said_to_live_where_it_does(kernel):
+    kernel.run("in_kernel = threshold = 1")
+    kernel.run("%%distributed\nweights = 1\nif rank(): second = 2")
+    for code, hint in {
+        "weights": "lives in the ranks, where a %%distributed cell can use it",
+        "notebook_launcher(lambda: weights)": "`%nbaccel pull weights` copies it",
+        "second": "`%nbaccel pull second --rank 1` copies it",
+        "%nbaccel pull in_kernel": "lives in the kernel, so there is nothing to pull",
+        "%nbaccel pull second": "`%nbaccel pull second --rank 1`",
+        "%nbaccel push weights": "`weights` lives in the ranks",
+        "%%distributed\nwieghts": "Did you mean 'weights'?",
+        "%%distributed\ntreshold": "Did you mean 'threshold'?",
+        "%%distributed\nsecond": "--rank 1` and then `%nbaccel push second`",
+        "%%distributed\neval('in_kernel')": "`%nbaccel push in_kernel` sends it",
+    }.items():
+        cell = kernel.fail(code)
+        said = cell.text + cell.traceback
+        assert hint in said and said.count("lives in") + said.count("Did you mean") == 1, code
+    assert kernel.fail("nowhere").text == ""
 
 
 def test_a_change_in_place_keeps_what_the_ranks_added(kernel):

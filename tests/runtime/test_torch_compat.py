@@ -298,11 +298,11 @@ def test_a_wrapper_subclass_has_a_shape_and_sends_operations_to_its_dispatch():
 
 def test_a_version_counts_writes_unless_it_is_preserved():
     tensor = torch.ones(2)
-    before = compat.version(tensor)
+    before = tensor._version
     tensor.add_(1)
     with compat.preserve_versions((tensor,)):
         tensor.add_(1)
-    assert compat.version(tensor) == before + 1
+    assert tensor._version == before + 1
     assert compat.is_view(tensor[:1]) and not compat.is_view(tensor)
 
 
@@ -402,7 +402,7 @@ def test_a_name_that_torch_lacks_is_refused_with_the_version():
         ("torch._C._gone", lacking),
         ("torch._C._gone", Subclass),
         ("torch._gone.thing", compat._global("torch._gone:thing")),
-        ("SimpleNamespace._version", lambda: compat.version(SimpleNamespace())),
+        ("SimpleNamespace._schema", lambda: compat.schema(SimpleNamespace())),
         ("SimpleNamespace._is_view", lambda: compat.is_view(SimpleNamespace())),
         ("SimpleNamespace._last_lr", lambda: compat.set_last_lr(SimpleNamespace(), [])),
     ):

@@ -20,6 +20,9 @@ from nbaccel._serialization import inventory
 from nbaccel._serialization.functions import is_local
 from nbaccel._serialization.shared_objects import is_definition
 
+sources_read: dict[str, tuple[str, int]] = {}
+"""For each of the user's modules, its file, and the time that this had when it was imported."""
+
 
 def prefer_own_modules(files: Mapping[str, str]) -> None:
     """Forget each preloaded module whose name, in the kernel, means a file of the user's."""
@@ -37,6 +40,7 @@ def see_every_edit() -> None:
     def path_stats(loader: SourceFileLoader, path: str) -> Any:
         if not sources.is_library(path):
             with suppress(OSError, NotImplementedError):
+                sources_read[loader.name] = path, os.stat(path).st_mtime_ns
                 cached = cache_from_source(path)
                 if os.stat(cached).st_mtime_ns <= os.stat(path).st_mtime_ns:
                     os.unlink(cached)

@@ -5,6 +5,10 @@ import re
 import symtable
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any
+
+from nbaccel._serialization import functions
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _SCOPES = (*_FUNCTIONS, ast.ClassDef, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -27,13 +31,39 @@ class Usage:
     guessed: set[str] = field(default_factory=set)
     """Words in a magic's text, which may or may not be names."""
     attributes: set[str] = field(default_factory=set)
+    evaluates: set[str] = field(default_factory=set)
+    """Names that it looks up itself, and not in the body of a function that it defines."""
 
 
 def analyse(tree: ast.Module) -> Usage:
     usage = Usage()
     _Walk(usage).block(tree.body, usage.surely_writes)
     usage.attributes |= {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+    usage.evaluates |= set(_evaluated(tree))
     return usage
+
+
+def _evaluated(tree: ast.AST) -> Iterator[str]:
+    nodes = [tree]
+    for node in nodes:
+        match node:
+            case ast.Name(id=name, ctx=ast.Load()) | ast.AugAssign(target=ast.Name(id=name)):
+                yield name
+        if isinstance(node, _FUNCTIONS):
+            nodes += [node.args, *getattr(node, "decorator_list", ())]
+        else:
+            nodes += ast.iter_child_nodes(node)
+
+
+def used(usage: Usage, namespace: dict[str, Any]) -> set[str]:
+    """The variables that a cell has taken from earlier ones, also through its functions."""
+    own = usage.writes - usage.reads
+    names = [name for name in usage.evaluates if name in usage.reads or name in usage.surely_writes]
+    for name in names:
+        value = namespace.get(name)
+        if type(value) is FunctionType and value.__globals__ is namespace:
+            names += functions.globals_in(value.__code__).difference(names)
+    return set(names) - own
 
 
 class _Walk:

@@ -5,8 +5,6 @@ import asyncio
 import functools
 import importlib
 import inspect
-import sys
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from types import CodeType, TracebackType
@@ -30,7 +28,6 @@ class Notebook:
         first = shell.RankShell.instance()
         self.shell = first if first.user_module is rank.module else shell.create(rank.module)
         self.traceback: TracebackType | None = None
-        self.reloads: dict[str, int] = {}
         self.assigned: set[str] = set()
 
     @functools.cached_property
@@ -53,22 +50,6 @@ class Begin:
 
 
 @dataclass(frozen=True)
-class Reload:
-    """Reload the user's modules that the kernel has reloaded."""
-
-    reloads: Mapping[str, int]
-
-    def run(self, rank: Rank, /) -> None:
-        from IPython.extensions.autoreload import superreload
-
-        notebook = rank.own(Notebook)
-        before, notebook.reloads = notebook.reloads, dict(self.reloads)
-        for name, count in self.reloads.items():
-            if before.get(name, 0) != count and name in sys.modules:
-                superreload(sys.modules[name])  # which also renews `from module import name`
-
-
-@dataclass(frozen=True)
 class Cell:
     filename: str
     source: sources.Source
@@ -85,6 +66,7 @@ class Cell:
         notebook.traceback = None
         recovery.note_step(False)
         sources.remember({self.filename: self.source})
+        rank.modules.refresh()
         for name in self.submodules:
             with suppress(ImportError):
                 importlib.import_module(name)

@@ -5,43 +5,32 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
 from nbaccel._runtime import recovery, wrappers
-from nbaccel._serialization import unpacking
+from nbaccel._serialization import fingerprints
 from nbaccel._serialization.packing import ToKernel
 from nbaccel._serialization.payload import Payload
 from nbaccel._serialization.process_state import ProcessState
 from nbaccel._worker.rank import Rank
-from nbaccel.magics import _fingerprints
-
-
-@dataclass(frozen=True)
-class Change:
-    """To one variable. The payload holds a value for each of `keys`, or else the whole value."""
-
-    name: str
-    keys: tuple[Any, ...] | None = None
-    removed: tuple[Any, ...] = ()
-    into: int | None = None
-    """The token of the rank's copy, which others may refer to, and which takes the new contents."""
+from nbaccel.magics._tasks.merging import Received
 
 
 @dataclass(frozen=True)
 class Follow:
-    """Take over the kernel's environment, search path and settings."""
+    """Take over the kernel's environment, search path, settings and changes to modules."""
 
     process_state: ProcessState
+    reloaded: frozenset[str]
 
     def run(self, rank: Rank, /) -> None:
-        rank.follow(self.process_state)
+        rank.follow(self.process_state, self.reloaded)
 
 
 @dataclass(frozen=True)
 class Receive:
     payload: Payload
-    changes: tuple[Change, ...]
+    names: tuple[str, ...]
     referred: frozenset[int]
 
     def run(self, rank: Rank, /) -> frozenset[int]:
@@ -49,69 +38,12 @@ class Receive:
         held = {token: rank.shared[token] for token in self.referred if token in rank.shared}
         if lacking := self.referred - held.keys():
             return lacking
-        tokens = [change.into for change in self.changes if change.into is not None]
-        old = {token: rank.shared[token] for token in tokens if token in rank.shared}
-        values = iter(rank.unpack(self.payload)[0])
-        for change in self.changes:
-            if change.keys is not None:
-                changed = {key: next(values) for key in change.keys}
-                _edit(rank.namespace.get(change.name), changed, change.removed)
-                continue
-            value = next(values)
-            if change.into in old and _refill(old[change.into], value):
-                rank.shared.add(change.into, value := old[change.into])
-            rank.namespace[change.name] = value
+        rank.modules.refresh()
+        values, entered = rank.unpack(self.payload)
+        rank.namespace.update(zip(self.names, values, strict=True))
+        rank.own(Received).note(entered)
         rank.shared.release_all_but(set(map(id, rank.namespace.values())))
         return frozenset()
-
-
-def update_tensor(token: int, data: torch.Tensor | None, requires_grad: bool) -> Any:
-    tensor = unpacking.held(token)
-    if data is not None:
-        tensor.data = data.to(tensor.device)
-    return tensor.requires_grad_(requires_grad)
-
-
-def update_layer(layer: torch.nn.Module, state: Mapping[str, Any]) -> None:
-    for name, part in state.items():
-        if not name.endswith("_hooks") or part:  # the rank may have hooks of its own
-            vars(layer)[name] = part
-
-
-def _edit(target: Any, changed: Mapping[Any, Any], removed: tuple[Any, ...]) -> None:
-    if isinstance(target, type):
-        for key, value in changed.items():
-            setattr(target, key, value)
-        for key in set(removed) & vars(target).keys():
-            delattr(target, key)
-        return
-    fields = target if isinstance(target, dict) else getattr(target, "__dict__", {})
-    for key, value in changed.items():
-        fields[key] = value
-    for key in removed:
-        fields.pop(key, None)
-
-
-def _refill(old: Any, new: Any) -> bool:
-    """Give `old` the contents of `new`, if it can take them."""
-    if old is new or type(old) is not type(new):
-        return False
-    if isinstance(old, list):
-        old[:] = new
-    elif isinstance(old, dict | set):
-        old.clear()
-        old.update(new)
-    elif isinstance(old, np.ndarray) and (old.shape, old.dtype) == (new.shape, new.dtype):
-        if not old.flags.writeable:
-            return False
-        old[...] = new
-    elif _fingerprints.has_own_state(type(old)) and hasattr(old, "__setstate__"):
-        if isinstance(old, torch.nn.Module):
-            return False
-        old.__setstate__(new.__getstate__())
-    else:
-        return False
-    return True
 
 
 @dataclass(frozen=True)
@@ -137,6 +69,7 @@ class PackVariables:
         for name, value in values.items():
             if isinstance(value, type) and not self.among_others:
                 values[name] = _WithAttributes(value)
+                rank.own(Received).note([value] * self.wanted)
         packer.add_variables(values)
         return packer.finish() if self.wanted else None
 
@@ -148,13 +81,16 @@ class _WithAttributes:
     kind: type
 
     def __reduce__(self) -> Any:
-        fields = _fingerprints.fields(self.kind) or {}
+        fields = (
+            fingerprints.class_attributes(self.kind) if self.kind.__module__ == "__main__" else {}
+        )
         data = {k: v for k, v in fields.items() if k[0] != "_" and not hasattr(v, "__get__")}
         return _edited, (self.kind, {} if issubclass(self.kind, enum.Enum) else data)
 
 
 def _edited(kind: type, changed: Mapping[str, Any]) -> type:
-    _edit(kind, changed, ())
+    for name, value in changed.items():
+        setattr(kind, name, value)
     return kind
 
 
