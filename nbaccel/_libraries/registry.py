@@ -4,6 +4,7 @@ A file may have `patch(module)`, which a rank calls once it has imported one of 
 `reduce(value, kinds, ranks)`, which is asked about each instance of the library's classes.
 """
 
+import sys
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -49,6 +50,12 @@ def reduce(value: Any, ranks: int | None) -> Any:
             kinds.setdefault(package, set()).add(base.__name__)
     reductions = (_file(package).reduce(value, names, ranks) for package, names in kinds.items())
     return next(filter(None, reductions), None)
+
+
+def stays_in_kernel(value: Any) -> bool:
+    """Whether the ranks get a stand-in that calls the kernel's object, and is never out of date."""
+    kind = getattr(sys.modules.get("optuna"), "Trial", None)
+    return kind is not None and issubclass(type(value), kind)
 
 
 def tidy_model(model: Any, reduced: Any) -> Any:

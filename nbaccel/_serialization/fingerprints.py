@@ -8,6 +8,7 @@ import ctypes
 import pickle
 import sys
 import weakref
+from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -178,6 +179,8 @@ class Reader:
         if kind in ATOMS:
             is_long = kind in (str, bytes) and len(value) > 100
             return self._whole(value) if is_long else Fingerprint(_atom(value))
+        if kind in (dict, OrderedDict, set) and not value:  # each layer has a dozen
+            return Fingerprint(_name(kind), None if kind is set else {}, _identity(value))
         digest: Hashable
         if kind is CodeType or issubclass(kind, ModuleType) or is_definition(value):
             digest, parts = _name(value), _parts_of_definition(value)

@@ -6,6 +6,7 @@ import pathlib
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -15,6 +16,10 @@ from nbaccel._serialization import edits, fingerprints, inventory
 from nbaccel._serialization.fingerprints import ATOMS, Action, Fingerprint, Path, Reader
 
 _ABSENT = object()
+# Python leaves its import machinery out of a traceback only as far as a call of this.
+_without_import_frames = getattr(
+    sys.modules.get("importlib._bootstrap"), "_call_with_frames_removed", lambda f, *args: f(*args)
+)
 
 
 class Imported:
@@ -200,9 +205,11 @@ _imported: dict[str, Imported] = {}
 
 
 def own_modules() -> dict[str, Imported]:
-    for name in inventory.take().own:
-        module, known = sys.modules.get(name), _imported.get(name)
-        if module is None:
+    own = inventory.take().own
+    for name in {**_imported, **own}:
+        module: Any = sys.modules.get(name)
+        known = _imported.get(name)
+        if name not in own or not issubclass(type(module), ModuleType):
             _imported.pop(name, None)
         elif known is None or known.module is not module or known.spec is not module.__spec__:
             _imported[name] = Imported(module)
@@ -228,10 +235,11 @@ class _Finder:
             and not sources.is_library(spec.loader.path)
         ):
             loader = spec.loader
-            vars(loader)["exec_module"] = lambda module: self._run(loader, module)
+            vars(loader)["exec_module"] = partial(_without_import_frames, self._run, loader)
         return spec
 
     def _run(self, loader: SourceFileLoader, module: ModuleType) -> None:
+        __tracebackhide__ = True
         del vars(loader)["exec_module"]
         _imported.pop(module.__name__, None)
         # What this import does to other modules, such as adding to a registry, a rank's will too.

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from nbaccel._libraries import registry as libraries
 from nbaccel._runtime import wrappers
 from nbaccel._serialization import fingerprints
 from nbaccel._serialization.fingerprints import Fingerprint
@@ -35,13 +36,15 @@ class Recorder(fingerprints.Reader):
 
     def record(self, value: Any) -> Record:
         self._holds, self._addresses = set(), {id(value), memory_of(value)}
-        fingerprint = self.take(value)
+        fingerprint = Fingerprint("live") if libraries.stays_in_kernel(value) else self.take(value)
         return Record(fingerprint, frozenset(self._holds), frozenset(self._addresses - {0}))
 
     def label(self, value: Any) -> Hashable:
+        if libraries.stays_in_kernel(value):
+            return "live", id(value)
         is_apart = is_definition(value) or issubclass(type(value), APART)
-        # Preparing a scheduler, say, may leave a wrapper where its optimizer was.
         token = self._shared.token(value)
+        # Preparing a scheduler, say, may leave a wrapper where its optimizer was.
         if token is None and issubclass(type(value), APART):
             token = self._shared.token(wrappers.plain(value))
         if token is not None:
@@ -59,6 +62,8 @@ def memory_of(value: Any) -> int:
         while isinstance(value.base, np.ndarray):
             value = value.base
         return int(value.ctypes.data)
+    if not issubclass(type(value), torch.Tensor):
+        return 0
     has_address = fingerprints.is_dense(value) and (value.is_cpu or value.is_cuda)
     return int(value.untyped_storage().data_ptr()) if has_address else 0
 

@@ -17,6 +17,8 @@ from torch import nn
 
 from nbaccel._serialization import edits
 from nbaccel._serialization.fingerprints import Reader, differences
+from nbaccel._serialization.shared_objects import SharedObjects
+from nbaccel.magics._records import Recorder
 
 
 def take(value):
@@ -151,3 +153,21 @@ def test_a_change_is_found_in_every_kind_of_value(make, change, look):
     exec(change, {"v": ours[0], "np": np, "nn": nn, "torch": torch})
     follow(before, ours, theirs)
     assert eval(look, {"v": theirs[0]}) == eval(look, {"v": ours[0]}) != old
+
+
+def test_a_tensor_whose_memory_has_been_freed_is_not_read():
+    tensor = torch.ones(1 << 20)
+    before = take(tensor)
+    tensor.untyped_storage().resize_(0)
+    assert [path for path, _ in differences(before, take(tensor))] == [(("data", None),)]
+
+
+def test_a_trial_that_the_ranks_call_in_the_kernel_has_no_changes_to_send():
+    trial = pytest.importorskip("optuna").create_study().ask()
+
+    def record():
+        return [Recorder(SharedObjects()).record(v).fingerprint.summary() for v in (trial, [trial])]
+
+    before = record()
+    trial.suggest_float("x", 0, 1)
+    assert record() == before

@@ -100,6 +100,12 @@ def test_an_edit_reaches_modules_that_only_the_ranks_have_imported(kernel):
     assert everywhere(kernel, look) == (2, 2)
 
 
+def test_an_import_that_fails_shows_only_the_users_frames(kernel):
+    (kernel.cwd / "broken.py").write_text("1 / 0")
+    traceback = kernel.fail("import broken").traceback
+    assert "broken.py" in traceback and "importlib" not in traceback and "nbaccel/" not in traceback
+
+
 def test_a_change_that_cannot_be_pickled_is_mentioned_once(kernel):
     (kernel.cwd / "holder.py").write_text("LOCK = _lock = _size = None")
     kernel.run("import holder, threading\nholder.LOCK = holder._lock = threading.Lock()")

@@ -177,6 +177,15 @@ def test_a_cell_reads_only_what_it_reaches_and_only_if_it_may_have_changed(kerne
     assert kernel.on_ranks("a.name") == ["changed"] * 2
 
 
+def test_a_loop_that_runs_cells_itself_sends_each_change(kernel):
+    cell = kernel.run(r"""
+        fold = [0]
+        for fold[0] in range(3):
+            get_ipython().run_cell("%%distributed\nprint(fold)")
+    """)
+    assert cell.text.split() == ["[0]", "[1]", "[2]"]
+
+
 def test_both_sides_changes_are_merged_at_any_depth(kernel):
     kernel.run("""
         import pandas as pd

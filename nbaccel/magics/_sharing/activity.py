@@ -24,7 +24,10 @@ class Activity:
     def count(self) -> int:
         """The same as at the last call only if nothing but `%%distributed` cells has run since."""
         had_background, self._had_background = self._had_background, _has_background_work()
-        self._count += had_background or self._had_background or not self._is_distributed
+        # A second frame of the user's is code that runs cells itself, as in a loop over folds.
+        own = [f for f in sources.stack(sys._getframe()) if not sources.is_library(f.filename)]
+        is_direct = self._is_distributed and len(own) < 2
+        self._count += had_background or self._had_background or not is_direct
         return self._count
 
     def _begin(self, info: Any) -> None:

@@ -115,6 +115,7 @@ class Exchange:
         for note in notes:
             surface.current().note(note)
         self.sharing.after_cell(usage.surely_writes if error is None else ())
+        self._sender.forget_the_dead()
 
     def _names_in_kernel(self) -> Collection[str]:
         return list(filter(self.sharing.has, self.sharing.namespace))

@@ -1,6 +1,7 @@
 """A rank's tasks that merge the kernel's changes in place with its own."""
 
 import gc
+import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -75,14 +76,23 @@ def _inside(value: Any) -> list[Any]:
     """What `value` refers to, short of whole libraries."""
     kind = type(value)
     if kind is FunctionType:
-        return [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
+        home = sys.modules.get(value.__module__)
+        return [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value), home]
     if issubclass(kind, ModuleType):
         attributes = object.__getattribute__(value, "__dict__")
-        is_own = not sources.is_library(attributes.get("__file__") or __file__)
-        return [v for k, v in attributes.items() if not k.startswith("__")] if is_own else []
+        return (
+            [v for k, v in attributes.items() if not k.startswith("__")] if _is_own(value) else []
+        )
     if issubclass(kind, type):
-        return [*vars(value).values(), *value.__bases__] if functions.is_local(value) else []
+        is_read = functions.is_local(value) or _is_own(sys.modules.get(value.__module__))
+        return [*vars(value).values(), *value.__bases__] if is_read else []
     return [] if kind is FrameType else gc.get_referents(value)
+
+
+def _is_own(module: object) -> bool:
+    is_module = issubclass(type(module), ModuleType)
+    file = object.__getattribute__(module, "__dict__").get("__file__") if is_module else None
+    return isinstance(file, str) and not sources.is_library(file)
 
 
 @dataclass(frozen=True)
