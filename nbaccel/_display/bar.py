@@ -40,7 +40,7 @@ class _NullFile:
 class tqdm(_Standard):
     """One progress bar for all the ranks. It takes the arguments of `tqdm.tqdm`.
 
-    In a notebook it shows the combined rate, the time that the slowest rank still needs, and a line
+    In a notebook it shows the slowest rank's count, rate and time left, the total rate, and a line
     for each rank. In a terminal it is one ordinary bar.
 
     Example:
