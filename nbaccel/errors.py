@@ -94,7 +94,7 @@ def _like_original(message: str, rank: int, errors: Mapping[int, BaseException])
             kind = _exceptions.combined(RankError, theirs, *_OWN)
             error: RankError = _exceptions.assemble(kind, _exceptions.attributes_of(original))
             RankError.__init__(error, message, rank, errors)
-            error.args = original.args
+            error.args = original.args or error.args  # Handlers read `args[0]`.
             return error
     return RankError(message, rank, errors)
 

@@ -19,7 +19,7 @@ from nbaccel._attendance.verdicts import Counts
 from nbaccel._runtime import debug, groups, sources, torch_compat
 
 _CPU = torch.device("cpu")
-_CONTROL = "control"
+_CONTROL, _MADE = "control", "groups made"
 
 _transfers: WeakKeyDictionary[dist.ProcessGroup, int] = WeakKeyDictionary()
 
@@ -69,7 +69,8 @@ def of_training() -> Counts:
 
 
 def of_all_groups() -> Counts:
-    return {**{group.group_name: _count(group) for group in groups.live()}, **of_training()}
+    each = {group.group_name: _count(group) for group in groups.live()}
+    return {**each, **of_training(), _MADE: dist.get_pg_count()}
 
 
 def of_thread(thread: threading.Thread) -> Counts:
@@ -77,10 +78,13 @@ def of_thread(thread: threading.Thread) -> Counts:
 
     Another thread, one that reports metrics say, keeps its own pace on a group of its own.
     """
-    counts = of_all_groups()
-    others = (sources.stack(top) for i, top in sys._current_frames().items() if i != thread.ident)
-    if any(frame.filename == dist.distributed_c10d.__file__ for s in others for frame in s):
+    counts = dict(of_all_groups())
+    stacks = {ident: sources.stack(top) for ident, top in sys._current_frames().items()}
+    own = stacks.pop(thread.ident or 0, ())
+    if any(f.filename == dist.distributed_c10d.__file__ for each in stacks.values() for f in each):
         return of_training()
+    if all(frame.function != torch_compat.GROUP_MAKER for frame in own):
+        del counts[_MADE]  # Programs get away with making a group on its members alone.
     return counts
 
 

@@ -8,6 +8,7 @@ import _thread
 import atexit
 import functools
 import json
+import logging
 import os
 import sys
 import threading
@@ -15,6 +16,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +26,13 @@ from nbaccel._attendance import collective_counts
 from nbaccel._attendance.verdicts import Save, Status, Verdict, judge
 from nbaccel._runtime import groups, sources, store_barrier
 from nbaccel._runtime.communicator import Communicator, TorchCommunicator
+from nbaccel._runtime.topology import name_ranks
 from nbaccel.errors import CheckpointError
 
 _POLL = 0.1
+"""A thread that blocked on the store could not stay away from it while it closes."""
+_SILENCE = 30.0
+"""After how many seconds a script's rank says what it waits for."""
 _SAVES_REMEMBERED = 8
 _CLOSING = 1 << 30
 """Added to the number of waiting ranks by a main rank that is about to take the store with it."""
@@ -120,10 +126,40 @@ def meet(communicator: Communicator, folder: object) -> Attendance:
         if me.rank:
             raise _without_main(me.rank, "this cell does not run on every rank")
         return Attendance("this cell does not run on every rank")
-    communicator.world()
-    if _member is None:
-        return Attendance()
-    return _member.meet(str(folder))
+    awaited = list(range(1, me.world_size)) if me.rank == 0 else [0]
+    with _explained(me.rank, awaited):
+        communicator.world()
+        return Attendance() if _member is None else _member.meet(str(folder), awaited)
+
+
+@contextmanager
+def _explained(rank: int, awaited: list[int]) -> Iterator[None]:
+    """A worker has a supervisor to say this. A script may have none, and may be blocked in C."""
+
+    def explain() -> None:
+        logging.getLogger("nbaccel.checkpoint").warning(
+            f"save_state() on rank {rank} has waited {_SILENCE:g} s for {name_ranks(awaited)} to "
+            "call it too, to begin a later collective call, or to finish. It waits on, but cannot "
+            "see a rank that is in recv(), or that ended with no process group. If that is the "
+            "case, have every rank call accelerator.wait_for_everyone() after this save."
+        )
+
+    timer = threading.Timer(_SILENCE, explain)
+    timer.daemon = True
+    try:
+        if not _task.number:
+            with suppress(RuntimeError):  # An exit handler may start no thread.
+                timer.start()
+        yield
+    finally:
+        timer.cancel()
+
+
+def _calling_lines() -> list[int]:
+    """From the user's first frame on: what started the rank may differ between ranks."""
+    frames = [each for each in sources.stack(sys._getframe()) if not sources.is_ours(each.filename)]
+    inner = list(dropwhile(lambda each: sources.is_library(each.filename), frames))
+    return [each.line for each in inner or frames]
 
 
 def note_saved_alone(folder: Path) -> None:
@@ -149,29 +185,30 @@ class _Member:
         self._status, self._save = Status(), Save(0, 0, {}, "", [])
         self._followed = 0
         """The number of the last of the main rank's own saves to which this rank came."""
+        self._saved_alone_at: set[tuple[int, ...]] = set()
+        """The task and lines of each of those."""
         self._has_left, self._has_stopped = threading.Event(), threading.Event()
         # torchrun keeps its store over a restart, with what the ranks before had posted.
         self._store.set(f"counts/{self._rank}", "{}")
         self._post()
-        self._store.add("waiting", 0)
         # Unlisted, since scripts join all their threads.
         _thread.start_new_thread(self._answer, (threading.current_thread(),))
 
     def _answer(self, rank_thread: threading.Thread) -> None:
         with suppress(RuntimeError):  # the store has closed
             # A connection serves one call at a time, and the rank may be blocked in one.
-            store, posted = self._store.clone(), ""  # type: ignore[attr-defined]
+            store, posted = functools.cache(self._store.clone), ""  # type: ignore[attr-defined]
             while not self._has_left.wait(_POLL):
                 if not _listening.is_set():
                     continue
-                if (waiting := int(store.get("waiting"))) >= _CLOSING:
+                if (waiting := store().add("waiting", 0)) >= _CLOSING:
                     break
                 with suppress(KeyError, ValueError):  # the rank is making or ending a group
                     if waiting and posted != (now := _counts_as_json(rank_thread)):
-                        _post(store, f"counts/{self._rank}", posted := now)
+                        _post(store(), f"counts/{self._rank}", posted := now)
             if _main_hosts_store():
                 self._has_left.set()
-                store.add("left", 1)
+                store().add("left", 1)
         self._has_stopped.set()
 
     def _post(self) -> None:
@@ -184,6 +221,7 @@ class _Member:
 
     def post_saved_alone(self, folder: Path) -> None:
         save = self._save
+        self._saved_alone_at.add((save.task, *save.lines))
         earlier = [each for each in self._status.alone if each[0].counts == save.counts]
         self._status.alone = [*earlier[-_SAVES_REMEMBERED:], (save, str(folder))]
         with suppress(RuntimeError):
@@ -204,17 +242,15 @@ class _Member:
                 while self._store.add("left", 0) < self._size and time.monotonic() < deadline:
                     time.sleep(_POLL / 10)
 
-    def meet(self, folder: str) -> Attendance:
+    def meet(self, folder: str, awaited: list[int]) -> Attendance:
         if self._has_left.is_set():
             raise _without_main(self._rank, "the main process has finished")
-        lines = [
-            f.line for f in sources.stack(sys._getframe()) if not sources.is_library(f.filename)
-        ]
-        counts = collective_counts.of_training()
-        self._save = Save(self._save.number + 1, _task.number, counts, folder, lines)
+        lines, counts = _calling_lines(), collective_counts.of_training()
+        was_alone = (_task.number, *lines) in self._saved_alone_at
+        self._save = Save(self._save.number + 1, _task.number, counts, folder, lines, was_alone)
         try:
             with self._waiting():
-                return self._follow() if self._rank else self._lead()
+                return self._follow() if self._rank else self._lead(awaited)
         except dist.DistNetworkError:
             if self._rank:
                 raise
@@ -233,7 +269,7 @@ class _Member:
                 self._post()
                 self._store.add("waiting", -1)
 
-    def _lead(self) -> Attendance:
+    def _lead(self, awaited: list[int]) -> Attendance:
         for found in self._watch(range(1, self._size)):
             ranks = {verdict: rank for rank, (_, verdict) in reversed(found.items())}
             # A save by all must not give way to a lesser one, unless this is a last-minute rescue.
@@ -245,6 +281,7 @@ class _Member:
                 saves = [self._save, *(status.save for status, _ in found.values())]
                 self._status.admitted = [save.number for save in saves if save]
                 break
+            awaited[:] = [rank for rank in found if found[rank][1] is Verdict.UNKNOWN]
         return Attendance()
 
     def _follow(self) -> Attendance:

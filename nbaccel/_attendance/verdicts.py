@@ -21,16 +21,20 @@ class Save:
     """On the groups that training uses, as the call began."""
     folder: str
     lines: list[int]
-    """Those of the user's frames."""
+    """Those of the frames that led to the call."""
+    was_alone: bool = False
+    """Whether the main rank has already saved from those lines without the others."""
 
     def is_with(self, other: "Save") -> bool:
         """Whether two ranks' calls are one save.
 
-        From the same line they are, and different folders are then an error.
+        From the same lines they are, and different folders are then an error. From different ones
+        they may be the branches of an `if`, unless one is known to be the main rank's own.
         """
         if self.task != other.task or self.counts != other.counts:
             return False
-        return self.folder == other.folder or self.lines == other.lines
+        may_be_branches = self.folder == other.folder and not (self.was_alone or other.was_alone)
+        return self.lines == other.lines or may_be_branches
 
 
 @dataclass

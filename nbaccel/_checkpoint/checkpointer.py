@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import torch
 from torch import nn
 
 from nbaccel._attendance import rendezvous
@@ -190,12 +191,15 @@ class Checkpointer:
         if len(set(tokens)) > 1:
             raise CheckpointError(f"The ranks see different checkpoints; this one sees {folder}.")
         ranks.together(lambda: reader.verify(folder, ranks) if native else None)
+        # One random state of Accelerate's may be a lone process's. Ranks that draw alike take it.
+        shares_random = not native and _draw_alike(ranks)
         steps: list[Step] = []
         missing: list[str] = []
 
         def plan() -> None:
             kind = reader.NativeCheckpoint if native else foreign.AccelerateCheckpoint
             saved = kind(folder, self._run.device, trusted=trusted)
+            saved.is_mains_alone &= not shares_random
             restore = Restore(self._run, saved, str(folder))
             rest = [*restore.optimizers(), *restore.objects(), *restore.position()]
             # Last, since a hook changes the models that it takes care of.
@@ -244,6 +248,10 @@ class Checkpointer:
         communicator = self._run.communicator
         exchange = partial(communicator.exchange, call)
         return Ranks(communicator.topology, exchange, self._run.project.save_on_each_node)
+
+
+def _draw_alike(ranks: Ranks) -> bool:
+    return len(set(ranks.exchange(torch.get_rng_state().numpy().tobytes()))) == 1
 
 
 def _given(folder: Folder | None, call: str) -> Path:

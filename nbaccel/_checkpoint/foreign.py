@@ -41,7 +41,6 @@ class AccelerateCheckpoint:
             )
         self._folder, self._device, self._trusted = folder, device, trusted
         self.world_size = len(list(folder.glob("random_states_*.pkl")))
-        # Nothing tells that from a save by a job of one process.
         self.is_mains_alone = self.world_size == 1
 
     def __contains__(self, section: str) -> bool:

@@ -79,7 +79,7 @@ class Restore:
             return None
         objects = ", and get its registered objects" if self._run.objects else ""
         return (
-            f"{self._where} was saved by the main process alone, so the other ranks' random states "
+            f"{self._where} was saved by one process alone, so the other ranks' random states "
             f"were not saved. They keep their present ones{objects}. To resume with the same "
             "dropout and noise, call save_state() on every rank."
         )

@@ -209,7 +209,7 @@ class _Rendering:
 def extend(error: E, text: str) -> E:
     """Add a paragraph to the error's message."""
     message = f"{error}\n{text}".strip()
-    if not isinstance(error, RankError) or not isinstance(error, type(error.original)):
+    if not isinstance(error, RankError) or error.args == (str(error),):
         error.args = (message,)  # Otherwise they are those of the rank's exception.
     if isinstance(error, RankError):
         error._nbaccel_message = message

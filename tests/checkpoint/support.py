@@ -1,5 +1,6 @@
 """A small training job with every source of randomness, and exact comparison of nested state."""
 
+import json
 from collections import deque
 
 import numpy as np
@@ -79,3 +80,13 @@ def files_in(folder):
     return sorted(
         path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()
     )
+
+
+def savers(folder):
+    """How many ranks' states the checkpoint holds."""
+    [state] = folder.glob("nbaccel-*-state.json")
+    return len(json.loads(state.read_text())["ranks"])
+
+
+def savers_in(root):
+    return {folder.name: savers(folder) for folder in root.iterdir() if folder.is_dir()}

@@ -28,6 +28,8 @@ def waiting(**changes):
         (Status(ended=2, failed=True), LATER, "FAILED", "FAILED"),
         (waiting(), {}, "HERE", "HERE"),
         (waiting(lines=[1, 11]), {}, "HERE", "HERE"),
+        (waiting(was_alone=True), {}, "HERE", "HERE"),
+        (waiting(lines=[1, 11], was_alone=True), {}, "ABSENT", "UNKNOWN"),
         (waiting(folder="rank 1"), {}, "HERE", "HERE"),
         (waiting(folder="final", lines=[1, 11]), {}, "ABSENT", "UNKNOWN"),
         # On a GPU a rank runs ahead, through its next step and into the next save.

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import warnings
 from pathlib import Path
 
 import pytest
@@ -72,6 +73,28 @@ def test_a_folder_that_accelerate_saved_resumes_as_it_would_there(tmp_path):
     advance(accelerator, *parts, 3)
     assert torch.equal(weights(parts[0]), expected)
     assert box.value == "kept"
+
+    def resume_on_two():
+        accelerator, draws = Accelerator(cpu=True), []
+        prepared(accelerator)
+        accelerator.register_for_checkpointing(Box())
+        for seed in 7, 7 + accelerator.process_index:
+            torch.manual_seed(seed)
+            with warnings.catch_warnings(record=True) as told:
+                warnings.simplefilter("always")
+                accelerator.load_state(tmp_path)
+            draws.append((torch.rand(1).item(), ["random states" in str(w.message) for w in told]))
+        return draws
+
+    accelerator.load_state(tmp_path)
+    saved, own = (
+        torch.rand(1, generator=g).item() for g in (None, torch.Generator().manual_seed(8))
+    )
+    # Ranks that drew alike still do, and one that had its own numbers keeps them.
+    assert notebook_launcher(resume_on_two, num_processes=2, results="all") == [
+        [(saved, []), (saved, [True])],
+        [(saved, []), (own, [])],
+    ]
 
     torch.save({"value": Box()}, tmp_path / "custom_checkpoint_0.pkl")
     with pytest.raises(CheckpointError, match=r"custom_checkpoint_0.pkl holds .*Box as a pickle"):

@@ -1,9 +1,9 @@
 """`save_state` under `if accelerator.is_main_process:`, whatever the other ranks do meanwhile."""
 
-import json
 import os
 import subprocess
 import sys
+import sysconfig
 import threading
 import time
 import warnings
@@ -22,21 +22,10 @@ from nbaccel import (
     set_seed,
 )
 from nbaccel import FullyShardedDataParallelPlugin as Plugin
-from tests.checkpoint.support import Box, advance, network, prepared
+from tests.checkpoint.support import Box, advance, network, prepared, savers, savers_in
 from tests.cli.support import free_port, own_settings, shell  # noqa: F401
 from tests.engine.support import loader_of, mse, on_ranks, sgd, weights
-from tests.faults.test_interrupts import interrupt_at
 from tests.support.kernel import wait_until
-
-
-def savers(folder):
-    """How many ranks' states the checkpoint holds."""
-    [state] = folder.glob("nbaccel-*-state.json")
-    return len(json.loads(state.read_text())["ranks"])
-
-
-def savers_in(root):
-    return {folder.name: savers(folder) for folder in root.iterdir() if folder.is_dir()}
 
 
 @pytest.mark.parametrize("debug", ["false", "true"])
@@ -55,9 +44,10 @@ def test_the_main_rank_saves_alone_wherever_the_others_have_gone(tmp_path, monke
             "load": lambda: accelerator.load_state(tmp_path / "load"),
             "own group": lambda: accelerator.process_index != 1 and dist.barrier(pair),
             "save by all": lambda: accelerator.save_state(tmp_path / "all"),
+            "all there": lambda: accelerator.save_state(tmp_path / "all there"),
             "end": lambda: None,
         }
-        warnings.filterwarnings("ignore", ".*main process alone")
+        warnings.filterwarnings("ignore", ".*one process alone")
         for name, go_on in onward.items():
             if accelerator.is_main_process:
                 accelerator.save_state(tmp_path / name)
@@ -67,7 +57,13 @@ def test_the_main_rank_saves_alone_wherever_the_others_have_gone(tmp_path, monke
 
     first, *others = on_ranks(3, run)
     assert others == [first] * 2
-    assert savers_in(tmp_path) == {**dict.fromkeys(first[0], 1), "all": 3}
+    assert savers_in(tmp_path) == {**dict.fromkeys(first[0], 1), "all": 3, "all there": 3}
+
+
+PACKAGED = """
+accelerator.is_main_process and accelerator.save_state(root / "first")
+accelerator.save_state(root / "second")
+"""
 
 
 def test_a_save_by_all_is_not_mistaken_for_one_by_the_main_rank(tmp_path):
@@ -81,17 +77,20 @@ def test_a_save_by_all_is_not_mistaken_for_one_by_the_main_rank(tmp_path):
         reporter = threading.Thread(target=dist.barrier, args=[side])
         if rank:
             reporter.start()
-            time.sleep(0.5 * rank)
+            time.sleep(0.3 * rank)
             accelerator.save_state(tmp_path / "late")
         else:
             accelerator.save_state(tmp_path / "late")
             reporter.start()
-            time.sleep(0.5)
+            time.sleep(0.3)
         accelerator.save_state(tmp_path / "main is late")
         reporter.join()
+        # An installed package's two calls are told apart as the user's own are.
+        package = compile(PACKAGED, os.path.join(sysconfig.get_path("purelib"), "any.py"), "exec")
+        exec(package, {"accelerator": accelerator, "root": tmp_path})
 
     on_ranks(3, run)
-    assert savers_in(tmp_path) == {"late": 3, "main is late": 3}
+    assert savers_in(tmp_path) == {"late": 3, "main is late": 3, "first": 1, "second": 3}
 
 
 def test_training_resumes_exactly_but_for_the_random_states_of_other_ranks(tmp_path):
@@ -201,73 +200,6 @@ def test_a_wait_that_no_collective_ends_is_a_deadlock_with_a_remedy(tmp_path):
         on_ranks(2, run)
 
 
-def test_under_the_magic_a_rank_has_finished_with_each_cell(kernel):
-    kernel.run("%load_ext nbaccel\nimport time, torch")
-    kernel.run("%nbaccel start --num_processes 2")
-    on_main = "if accelerator.is_main_process: "
-    cells = [
-        kernel.run("%%distributed --ranks 0\naccelerator.save_state('no group')"),
-        kernel.run("%%distributed\nmodel = accelerator.prepare(torch.nn.Linear(1, 1))"),
-        kernel.run(f"%%distributed\n{on_main}accelerator.save_state('all')"),
-        kernel.run("%%distributed --ranks 0\naccelerator.save_state('one rank')"),
-        kernel.run(
-            "%%distributed\ntime.sleep(accelerator.process_index)\naccelerator.save_state('all')"
-        ),
-    ]
-    rescue = f"""%%distributed
-try:
-    {on_main}print('pausing'), time.sleep(600)
-    accelerator.backward(model(torch.ones(1)).sum())
-finally:
-    {on_main}accelerator.save_state('interrupted')
-"""
-    cells.append(interrupt_at(kernel, rescue, "pausing"))
-    cells.append(kernel.run(f"%%distributed\n{on_main}accelerator.save_state('repaired')"))
-    alone = dict.fromkeys(["no group", "one rank", "interrupted", "repaired"], 1)
-    assert savers_in(kernel.cwd) == {**alone, "all": 2}
-    assert not [cell.text for cell in cells if "c10d" in cell.text]
-
-
-HOOKS = """
-accelerator, calls = __import__("nbaccel").Accelerator(), []
-
-class Average:
-    def __init__(self, name): self.name = name
-    def save(self, *_): calls.append(self.name)
-
-def noting(name):
-    return lambda *_: calls.append(name)
-
-def called():
-    calls.clear()
-    accelerator.load_state(accelerator.save_state("../hooks"))
-    return calls
-"""
-REGISTER = """
-def hook(*_): calls.append("hook {0}")
-average = Average("average {0}")
-for each in hook, average.save, noting("a"), noting("b"), lambda *_: calls.append("lambda"):
-    accelerator.register_save_state_pre_hook(each)
-handle = accelerator.register_load_state_pre_hook(hook)
-"""
-
-
-def test_a_cell_that_registers_hooks_again_replaces_them_and_no_others(kernel, tmp_path):
-    kernel.run(HOOKS.replace("../hooks", str(tmp_path)))
-    others = """
-        second = Average("second")
-        for each in second.save, noting("c"), lambda *_: calls.append("other"):
-            accelerator.register_save_state_pre_hook(each)
-    """
-    for cell in REGISTER.format(1), others, REGISTER.format(1), others:
-        assert kernel.run(cell).text == ""
-    rest = ["a", "b", "lambda", "second", "c", "other"]
-    assert kernel.value("called()") == ["hook 1", "average 1", *rest, "hook 1"]
-    assert "replaces the Average.save" in kernel.run("stale = handle" + REGISTER.format(2)).text
-    kernel.run("stale.remove()")
-    assert kernel.value("called()") == ["hook 2", "average 2", *rest, "hook 2"]
-
-
 SCRIPT = """
 import os, sys, time, torch, torch.distributed as dist
 from nbaccel import Accelerator
@@ -276,9 +208,13 @@ if os.environ["RANK"] == "0" and "TORCHELASTIC_USE_AGENT_STORE" not in os.enviro
     from nbaccel._rendezvous.network import serve
     store = serve("127.0.0.1", int(os.environ["MASTER_PORT"]))
 accelerator = Accelerator()
-model, main = accelerator.prepare(torch.nn.Linear(1, 1)), accelerator.is_main_process
+main = accelerator.is_main_process
+{start}
+model = accelerator.prepare(torch.nn.Linear(1, 1))
 main and accelerator.save_state("step")
 accelerator.backward(model(torch.ones(1)).sum())
+main and accelerator.save_state("group")
+dist.new_group()
 main or time.sleep({late})
 accelerator.save_state("late")
 {ending}
@@ -292,7 +228,7 @@ store = serve("127.0.0.1", 0)
 main(f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {store.port} train.py".split())
 """
 END = "main and accelerator.save_state('end')"
-SAVED = {"step": 1, "late": 2, "end": 1}
+SAVED = {"step": 1, "group": 1, "late": 2, "end": 1}
 
 
 def start(folder, *arguments, **variables):
@@ -310,16 +246,30 @@ def outcomes(*processes):
             process.terminate()
 
 
+# Rank 1 makes no process group until rank 0 has said what it waits for.
+UNSEEN = """
+import logging, pathlib
+from nbaccel._attendance import rendezvous
+logging.basicConfig(filename="log")
+rendezvous._SILENCE = 1
+main and accelerator.save_state("no group")
+while not pathlib.Path("log").read_text():
+    time.sleep(0.05)
+"""
+
+
 @pytest.mark.integration
-def test_under_torchrun_a_rank_may_come_ten_seconds_late(tmp_path):
-    (tmp_path / "train.py").write_text(SCRIPT.format(late=10, ending=END))
+def test_under_torchrun_a_rank_may_come_ten_seconds_late_and_the_wait_is_explained(tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT.format(start=UNSEEN, late=10, ending=END))
     assert outcomes(start(tmp_path, "-c", TORCHRUN)) == [("", 0)]
-    assert savers_in(tmp_path) == SAVED
+    assert savers_in(tmp_path) == {**SAVED, "no group": 1}
+    assert "on rank 0 has waited 1 s for rank 1" in (tmp_path / "log").read_text()
 
 
 @pytest.mark.integration
 def test_under_nbaccel_launch_a_rank_may_end_by_destroying_its_group(shell):  # noqa: F811
-    shell.write("train.py", SCRIPT.format(late=2, ending=f"{END}\ndist.destroy_process_group()"))
+    ending = f"{END}\ndist.destroy_process_group()"
+    shell.write("train.py", SCRIPT.format(start="", late=2, ending=ending))
     assert shell.run("launch --num_processes 2 train.py") == ""
     assert savers_in(shell.folder) == SAVED
 
@@ -328,11 +278,11 @@ def test_under_nbaccel_launch_a_rank_may_end_by_destroying_its_group(shell):  # 
 @pytest.mark.parametrize("is_killed", [False, True])
 def test_with_no_launcher_the_ranks_part_quietly_and_a_death_is_noticed(tmp_path, is_killed):
     ending = f"main or os.kill(os.getpid(), 9)\n{END}" if is_killed else "main or time.sleep(3)"
-    (tmp_path / "train.py").write_text(SCRIPT.format(late=0, ending=ending))
+    (tmp_path / "train.py").write_text(SCRIPT.format(start="", late=0, ending=ending))
     job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     main, other = outcomes(*(start(tmp_path, "train.py", RANK=rank, **job) for rank in "01"))
     if is_killed:
         assert "Rank 1 failed before save_state()" in main[0]
     else:
         assert (main, other) == (("", 0), ("", 0))
-    assert savers_in(tmp_path) == {"step": 1, "late": 2}
+    assert savers_in(tmp_path) == {"step": 1, "group": 1, "late": 2}

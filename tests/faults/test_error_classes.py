@@ -87,7 +87,8 @@ def test_it_has_the_originals_class_and_attributes(original, names):
     for error in forms(original):
         with pytest.raises(type(original)):
             raise error
-        for name in "args", *names:
+        assert error.args == (original.args or ("ours\nand more",))
+        for name in names:
             assert getattr(error, name) == getattr(original, name)
 
 

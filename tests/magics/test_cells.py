@@ -7,6 +7,8 @@ import socket
 import psutil
 import pytest
 
+from tests.checkpoint.support import savers_in
+from tests.faults.test_interrupts import interrupt_at
 from tests.support.kernel import wait_until
 
 PREPARE = """%%distributed -n 2
@@ -201,3 +203,70 @@ def test_a_cells_error_is_caught_by_its_own_class_and_still_shown_as_ours(kernel
         True,
         ("lr",),
     )
+
+
+def test_for_a_save_by_the_main_rank_the_others_have_finished_with_each_cell(kernel):
+    (folder := kernel.cwd / "saves").mkdir()
+    kernel.run("%nbaccel start --num_processes 2")
+    on_main = "if accelerator.is_main_process: "
+    cells = [
+        kernel.run("%%distributed --ranks 0\naccelerator.save_state('saves/no group')"),
+        kernel.run("%%distributed\nmodel = accelerator.prepare(torch.nn.Linear(1, 1))"),
+        kernel.run(f"%%distributed\n{on_main}accelerator.save_state('saves/all')"),
+        kernel.run("%%distributed --ranks 0\naccelerator.save_state('saves/one rank')"),
+        kernel.run(
+            "%%distributed\ntime.sleep(accelerator.process_index)\naccelerator.save_state('saves/all')"
+        ),
+    ]
+    rescue = f"""%%distributed
+try:
+    {on_main}print('pausing'), time.sleep(600)
+    accelerator.backward(model(torch.ones(1)).sum())
+finally:
+    {on_main}accelerator.save_state('saves/interrupted')
+"""
+    cells.append(interrupt_at(kernel, rescue, "pausing"))
+    cells.append(kernel.run(f"%%distributed\n{on_main}accelerator.save_state('saves/repaired')"))
+    alone = dict.fromkeys(["no group", "one rank", "interrupted", "repaired"], 1)
+    assert savers_in(folder) == {**alone, "all": 2}
+    assert not [cell.text for cell in cells if "c10d" in cell.text]
+
+
+HOOKS = """
+accelerator, calls = __import__("nbaccel").Accelerator(), []
+
+class Average:
+    def __init__(self, name): self.name = name
+    def save(self, *_): calls.append(self.name)
+
+def noting(name):
+    return lambda *_: calls.append(name)
+
+def called():
+    calls.clear()
+    accelerator.load_state(accelerator.save_state("../hooks"))
+    return calls
+"""
+REGISTER = """
+def hook(*_): calls.append("hook {0}")
+average = Average("average {0}")
+for each in hook, average.save, noting("a"), noting("b"), lambda *_: calls.append("lambda"):
+    accelerator.register_save_state_pre_hook(each)
+handle = accelerator.register_load_state_pre_hook(hook)
+"""
+
+
+def test_a_cell_that_registers_hooks_again_replaces_them_and_no_others(kernel, tmp_path):
+    kernel.run(HOOKS.replace("../hooks", str(tmp_path)))
+    others = """
+        second = Average("second")
+        for each in second.save, noting("c"), lambda *_: calls.append("other"):
+            accelerator.register_save_state_pre_hook(each)
+    """
+    for cell in REGISTER.format(1), others, REGISTER.format(1), others:
+        assert kernel.run(cell).text == ""
+    rest = ["a", "b", "lambda", "second", "c", "other"]
+    assert kernel.value("called()") == ["hook 1", "average 1", *rest, "hook 1"]
+    assert "replaces the Average.save" in kernel.run("stale = handle" + REGISTER.format(2)).text
+    kernel.run("stale.remove()")
+    assert kernel.value("called()") == ["hook 2", "average 2", *rest, "hook 2"]

@@ -9,12 +9,10 @@ import pytest
 from IPython.core.error import UsageError
 
 from nbaccel.magics import _options
+from tests.checkpoint.support import savers
 
 PROBE = """
 import argparse, atexit, json, os, sys
-import torch
-import torch.distributed as dist
-from nbaccel import Accelerator, tqdm
 import sibling, yaml
 
 class Sample(int):
@@ -24,20 +22,30 @@ parser = argparse.ArgumentParser(description="Trains a thing.")
 parser.add_argument("--lr", type=float)
 parser.add_argument("-n")
 arguments = parser.parse_args()
+seen = {
+    "like python": [sys.argv, sys.path[0], __name__, __file__, yaml.__file__],
+    "names": sorted(globals().keys() - {"__annotations__"}),
+}
+if "RANK" not in os.environ:  # under plain python, which is slow to import torch
+    sys.exit(print(json.dumps(seen)))
+
+import torch
+import torch.distributed as dist
+from nbaccel import Accelerator, tqdm
+
 accelerator = Accelerator()
 for step in tqdm(range(3), desc="steps"):
     accelerator.log({"loss": arguments.lr * step}, step=step)
 loader = torch.utils.data.DataLoader([Sample(3)], None, num_workers=1)
-seen = {
-    "like python": [sys.argv, sys.path[0], __name__, __file__, yaml.__file__],
-    "names": sorted(globals().keys() - {"__annotations__"}),
+seen |= {
     "value": sibling.VALUE + type(next(iter(loader))).__name__,
     "ranks": [accelerator.num_processes, accelerator.mixed_precision],
     "draws": len(set(accelerator.gather(torch.rand(1)).tolist())),
 }
+accelerator.is_main_process and accelerator.save_state("saved by the script")
 never_closed = open(f"seen-{accelerator.process_index}.json", "w")
 atexit.register(lambda: never_closed.write(json.dumps(seen)))
-if dist.is_initialized():
+if arguments.n:  # Otherwise only the end of their task shows that the others will not save.
     dist.destroy_process_group()
 """
 
@@ -55,8 +63,7 @@ def test_a_script_runs_as_under_python_and_leaves_the_running_ranks_alone(kernel
     write(kernel, "my scripts/sibling.py", "VALUE = 'old'")
     write(kernel, "my scripts/yaml.py", "# The kernel has imported the package of this name.")
     words = ["my scripts/train.py", "--lr", "0.5", "-n", "a b#c"]
-    subprocess.run([sys.executable, *words], cwd=kernel.cwd, check=True)
-    under_python = seen()
+    under_python = json.loads(subprocess.check_output([sys.executable, *words], cwd=kernel.cwd))
 
     kernel.run("import nbaccel, yaml; model, optimizer, loader = build(6); rate = 0.5")
     kernel.run("%%distributed -n 2 --mixed-precision bf16\nmodel = accelerator.prepare(model)")
@@ -74,6 +81,7 @@ def test_a_script_runs_as_under_python_and_leaves_the_running_ranks_alone(kernel
     write(kernel, "three.json", '{"num_processes": 3}')
     kernel.run('%nbaccel run --config_file three.json "my scripts/train" --lr 1')
     assert (seen()["value"], seen()["ranks"]) == ("newSample", [3, "no"])
+    assert savers(kernel.cwd / "saved by the script") == 1
 
     cell = kernel.run("%nbaccel run 'my scripts/train.py' --help")
     assert cell.text.count("Trains a thing.") == 1
