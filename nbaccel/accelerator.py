@@ -15,6 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from nbaccel._attendance import rendezvous
 from nbaccel._data import metrics
+from nbaccel._data.loader import identity
 from nbaccel._data.options import DataLoaderConfiguration
 from nbaccel._engine import arguments, joining, memory, options, profiling, seeding
 from nbaccel._engine.accumulation import Accumulation
@@ -461,7 +462,9 @@ class Accelerator(Process):
             self._registry.settle()
         self.gradient_state.backward(loss, weight, **kwargs)
 
-    def accumulate(self, *models: nn.Module) -> AbstractContextManager[None]:
+    def accumulate(
+        self, *models: nn.Module, last_batch: bool | None = None
+    ) -> AbstractContextManager[None]:
         """Count the block as one batch. Optimizers and schedulers act only on an update's last.
 
         Every rank must enter it. An update ends after `gradient_accumulation_steps` batches and, by
@@ -470,6 +473,8 @@ class Accelerator(Process):
         Args:
             *models: The models that the block trains. Their gradients need not cross the ranks
                 until the last batch.
+            last_batch: Whether this block is its epoch's last, and so ends the update. By default
+                the prepared loaders tell, with a warning if they turn out to have misled.
 
         Returns:
             A context manager.
@@ -480,7 +485,8 @@ class Accelerator(Process):
             ...     optimizer.step()
             ...     optimizer.zero_grad()
         """
-        return self.gradient_state.accumulate([self._as_prepared(model) for model in models])
+        prepared = [self._as_prepared(model) for model in models]
+        return self.gradient_state.accumulate(prepared, last_batch)
 
     def no_sync(self, model: nn.Module) -> AbstractContextManager[object]:
         """Keep on this rank the gradients of the forward and backward passes in the block.
@@ -670,15 +676,19 @@ class Accelerator(Process):
         """
         return collectives.gather(self._communicator, tensor, with_grad)
 
-    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+    def gather_for_metrics(
+        self, input_data: Any, use_gather_object: bool = False, *, loader: Any = None
+    ) -> Any:
         """`gather`, without the samples that pad a loader's last batch. It takes objects too.
 
-        Every rank must call it: in the loader's loop for one batch, or straight after the loop for
-        all of them. It warns if it cannot tell which entries are padding.
+        Every rank must call it: in the loader's loop for one batch, or after the loop for all of
+        them. It warns if it cannot tell which entries are padding.
 
         Args:
             input_data: Tensors, arrays or lists with one entry for each sample, in any nesting.
             use_gather_object: Take every list for a list of samples, even a list of tensors.
+            loader: The prepared loader that the values come from. By default it is told from their
+                number of rows, with a warning if several loaders fit.
 
         Returns:
             The same structure, with each sample once and in the loader's order.
@@ -687,7 +697,8 @@ class Accelerator(Process):
             >>> for x, y in loader:
             ...     guesses, labels = accelerator.gather_for_metrics((model(x).argmax(1), y))
         """
-        return metrics.gather_for_metrics(self._communicator, input_data, use_gather_object)
+        source = None if loader is None else identity(self._as_prepared(loader))
+        return metrics.gather_for_metrics(self._communicator, input_data, use_gather_object, source)
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         """Combine tensors across the ranks, element by element. Every rank must call it.

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from nbaccel._data import loops
 from nbaccel._data.options import DataLoaderConfiguration
 from nbaccel._data.passes import Passes
 from nbaccel._data.reading import Reader
@@ -39,7 +40,10 @@ class PreparedLoader(Proxy, DataLoader[Any]):
         return max(self._passes.reader.steps() - (self._skip or 0), 0)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        yield from self._passes.run(self._skip)
+        return self._iterate(loops.here().tick())
+
+    def _iterate(self, opened: int) -> Iterator[Any]:
+        yield from self._passes.run(self._skip, opened)
 
     @property
     def total_batch_size(self) -> int | None:
@@ -56,7 +60,7 @@ class PreparedLoader(Proxy, DataLoader[Any]):
     def end_of_dataloader(self) -> bool:
         """Whether the batch given last was the last of its epoch."""
         loop = self._passes.loop
-        return bool(loop and loop.steps and loop.steps[-1].last)
+        return bool(loop and loop.at_end)
 
     def set_epoch(self, epoch: int) -> None:
         """Number the next pass. Without this, each pass has the number after the last one's."""
@@ -73,6 +77,13 @@ class PreparedLoader(Proxy, DataLoader[Any]):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next pass go on from `state`."""
         self._passes.load_state_dict(state)
+
+
+def identity(loader: Any) -> object:
+    """What the loops over `loader` have as their `loader`."""
+    if not isinstance(loader, PreparedLoader):
+        raise ConfigError(f"loader= takes a prepared DataLoader, not a {type(loader).__name__}.")
+    return loader._passes.identity
 
 
 def without_first(loader: PreparedLoader, steps: int) -> Iterable[Any]:

@@ -1,9 +1,10 @@
 """Gathers a value from each rank into what one process would have had: each sample once."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,33 +12,27 @@ from torch import Tensor
 
 from nbaccel._data import loops, rows
 from nbaccel._data.loops import Step
+from nbaccel._data.origins import Layout, Origins, Verdict
 from nbaccel._runtime import collectives, nested
 from nbaccel._runtime.communicator import Communicator
 
 _CALL = "gather_for_metrics()"
 _IN_LOOP = (
-    "gather_for_metrics() cannot remove the padding of this last batch from {}, which does not "
-    "have one entry for each sample, so some samples count twice in it. Gather a value for each "
-    "sample, and take means afterwards."
+    "gather_for_metrics() cannot remove the padding of a loader's last batch from {}, which does "
+    "not have one entry for each sample, so some samples may count twice in it. Gather a value for "
+    "each sample, and take means afterwards."
 )
 _AFTER_LOOP = (
     "gather_for_metrics() cannot tell which entries of {} come from the padding of a loader's last "
-    "batch, so some samples may count twice. Call it inside the loop, or straight after it with "
-    "one entry for each sample. For a value that comes from no loader, use gather()."
+    "batch, so samples may be missing or count twice. Call it inside a loop that does not read "
+    "ahead, or after the loop with one entry for each of its samples. For a value that comes from "
+    "no loader, use gather()."
 )
-
-
-class Layout(NamedTuple):
-    """The batches that one rank's value is expected to cover."""
-
-    steps: list[tuple[int | None, int]]
-    """The size and the padding of each."""
-    interleaved: bool = False
-
-    @property
-    def size(self) -> int | None:
-        sizes = [size for size, _ in self.steps if size is not None]
-        return sum(sizes) if len(sizes) == len(self.steps) else None
+_WHICH_LOADER = (
+    "gather_for_metrics() cannot tell which loader {} comes from, and their padding differs, so "
+    "samples may be missing or count twice. Say which with `loader=`. If a prefetcher reads it "
+    "ahead, gather once after the loop."
+)
 
 
 def kept_rows(layouts: Sequence[Layout], counts: Sequence[int | None]) -> list[int] | None:
@@ -61,58 +56,58 @@ def kept_rows(layouts: Sequence[Layout], counts: Sequence[int | None]) -> list[i
     return [row for _, row in sorted(keyed)]
 
 
-def gather_for_metrics(communicator: Communicator, value: Any, as_objects: bool = False) -> Any:
-    here = loops.here()
-    loop = here.current or here.completed
-    # After a loop, a value may cover all of it.
-    steps = [] if loop is None else loop.steps[-1:] if here.current else loop.steps
-    layout = Layout([step[:2] for step in steps], bool(loop and loop.interleaved))
-    ranks = (steps[-1] if here.current else Step()).ranks
-    if loop is not None:
-        loop.was_gathered = True
+def gather_for_metrics(
+    communicator: Communicator, value: Any, as_objects: bool = False, loader: object = None
+) -> Any:
+    origins = Origins(loops.here(), loader)
+    step = origins.loop.steps[-1] if origins.loop else Step()
 
     def is_leaf(part: Any) -> bool:
         is_list = isinstance(part, list) and (as_objects or id(part) in proven)
-        return is_list or rows.lists_samples(part, size)
+        return is_list or rows.lists_samples(part, step.size)
 
-    def described() -> dict[str, Any]:
+    def described() -> dict[str, tuple[Any, Verdict]]:
         # Tensors go by the device's own route, which needs every rank.
         return {
-            path: collectives.spec_of(leaf, communicator.device)
-            if isinstance(leaf, Tensor) and ranks is None
-            else nested.on_host(leaf)
+            path: (
+                collectives.spec_of(leaf, communicator.device)
+                if isinstance(leaf, Tensor) and step.ranks is None
+                else nested.on_host(leaf),
+                judge(rows.length(leaf)),
+            )
             for path, leaf in nested.by_path(value, is_leaf).items()
         }
 
-    size = layout.size if here.current else None
+    judge = cache(origins.judge)
     proven: set[int] = set()
     exchange = partial(communicator.exchange, _CALL)
-    if ranks is not None:
-        exchange = partial(communicator.exchange_among, ranks)
-    layouts, told = zip(*exchange((layout, described())), strict=True)
+    if step.ranks is not None:
+        exchange = partial(communicator.exchange_among, step.ranks)
+    told = exchange(described())
     if any(each.keys() != told[0].keys() for each in told):
         # A list of samples can look like a batch's fields by chance, and another rank's shows it.
         lists = nested.by_path(value, lambda part: isinstance(part, list))
         proven.update(id(part) for path, part in lists.items() if any(path in t for t in told))
-        told = tuple(exchange(described()))
+        told = exchange(described())
     collectives.require_same_paths(_CALL, told)
+    origins.record()
     leaves = nested.by_path(value, is_leaf)
-    done, doubtful = {}, []
+    done, doubts = {}, defaultdict(list)
     for path in told[0]:
-        parts = [each[path] for each in told]
-        joined, counts = _joined(communicator, path, leaves[path], parts)
-        done[path], is_exact = _trimmed(joined, counts, layouts, here.current is not None)
-        if not here.current and len(layouts) > 1:
-            # It may come from a loop before the last.
-            own = counts[communicator.topology.rank]
-            removed = sum(step.padding for step in steps) if own == layout.size else 0
-            is_exact &= not own or here.ungathered.get(own, removed) == removed
-        if not is_exact:
-            doubtful.append(path)
-    if doubtful:
-        more = f" and {len(doubtful) - 3} more" if len(doubtful) > 3 else ""
-        message = _IN_LOOP if here.current else _AFTER_LOOP
-        warnings.warn(message.format(", ".join(doubtful[:3]) + more), stacklevel=3)
+        parts, verdicts = zip(*(each[path] for each in told), strict=True)
+        done[path], counts = _joined(communicator, path, leaves[path], list(parts))
+        if done[path] is None or len(told) == 1:
+            continue
+        layouts = [verdict.layout for verdict in verdicts if verdict.layout is not None]
+        if len(layouts) == len(told):
+            done[path] = _trimmed(done[path], counts, layouts)
+            if any(verdict.has_rival for verdict in verdicts):
+                doubts[_WHICH_LOADER].append(path)
+        elif any(verdict.is_near_padding for verdict in verdicts):
+            doubts[_IN_LOOP if origins.loop else _AFTER_LOOP].append(path)
+    for message, paths in doubts.items():
+        more = f" and {len(paths) - 3} more" if len(paths) > 3 else ""
+        warnings.warn(message.format(", ".join(paths[:3]) + more), stacklevel=3)
     return nested.with_leaves(value, map(done.get, leaves), is_leaf)
 
 
@@ -148,19 +143,15 @@ def _kind(part: Any) -> str:
     return "an array" if isinstance(part, np.ndarray) else "a sequence"
 
 
-def _trimmed(
-    joined: Any, counts: list[int | None], layouts: Sequence[Layout], in_loop: bool
-) -> tuple[Any, bool]:
-    """`joined` in the loader's order, and whether it is free of padding."""
-    is_padded = any(padding for layout in layouts for _, padding in layout.steps)
-    is_in_order = in_loop and not layouts[0].interleaved
-    if joined is None or len(layouts) == 1 or (is_in_order and not is_padded):
-        return joined, True
+def _trimmed(joined: Any, counts: list[int | None], layouts: Sequence[Layout]) -> Any:
+    """`joined` in the loader's order, and free of padding."""
+    is_plain = all(len(each.steps) < 2 and not each.interleaved for each in layouts)
+    if is_plain and not any(padding for each in layouts for _, padding in each.steps):
+        return joined
     kept = kept_rows(layouts, counts)
-    if kept is None:
-        return joined, not is_padded
+    assert kept is not None  # Each rank has chosen its layout by its count.
     if kept == list(range(len(kept))):
-        return joined[: len(kept)], True
+        return joined[: len(kept)]
     if isinstance(joined, list | tuple):
-        return type(joined)(joined[row] for row in kept), True
-    return joined[kept], True
+        return type(joined)(joined[row] for row in kept)
+    return joined[kept]

@@ -16,7 +16,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from nbaccel._data import randomness
+from nbaccel._data import divided, randomness
 from nbaccel._runtime.communicator import Communicator
 from nbaccel.errors import ConfigError
 
@@ -70,13 +70,18 @@ def shared(
     count = ranks
     if kind in (*_FIXED, *_SHUFFLED_AT_ONCE):
         count = max(ranks, _INDICES_AT_ONCE // getattr(sampler, "batch_size", 64))
+    is_whole = not samples or kind in (RandomSampler, WeightedRandomSampler)
+    overlap = None if is_whole else divided.Overlap(samples or 0, ranks)
     while True:
-        theirs, chunk = communicator.share(CALL, (samples, list(islice(mine, count))))
+        own = list(islice(mine, count))
+        theirs, chunk = communicator.share(CALL, (samples, own))
         if theirs != samples:
             raise ConfigError(
                 f"This rank's dataset has {samples} samples and rank 0's has {theirs}. `prepare` "
                 "divides one dataset among the ranks: do not prepare one that is divided already."
             )
+        if overlap is not None and not overlap.is_settled:
+            overlap.add([chunk, communicator.share(CALL, own, source=1)], len(chunk) < count)
         yield from chunk
         if len(chunk) < count:
             return

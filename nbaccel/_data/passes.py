@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from nbaccel._data import loops, order, randomness, replay
 from nbaccel._data.epochs import Epochs
 from nbaccel._data.loops import Loop
-from nbaccel._data.position import Position
+from nbaccel._data.position import Position, mismatch
 from nbaccel._data.reading import Reader, length_of
 from nbaccel._data.warn import warn
 from nbaccel._runtime import recovery
@@ -47,6 +47,8 @@ class Passes:
         self, reader: Reader, feed: replay.Feed, on_start: Callable[[], None] | None
     ) -> None:
         self.reader, self._feed, self._on_start = reader, feed, on_start
+        self.identity = object()
+        self._home = loops.here()
         self._epochs = Epochs(reader.loader)
         self._phase = _Phase.BETWEEN
         self._position: Position | None = None
@@ -64,26 +66,32 @@ class Passes:
 
     def set_epoch(self, epoch: int) -> None:
         self._undo_peek()
+        self._resume_only_if(epoch)
+        self._epochs.name(epoch)
+
+    def _resume_only_if(self, epoch: int) -> None:
         if self._phase is _Phase.RESUMING and self._position is not None:
             self._position.was_named = True
             if epoch > self._position.epoch:
                 self._phase, self._position, self._checkpoint = _Phase.BETWEEN, None, None
-        self._epochs.set(epoch)
 
-    def run(self, skip: int | None) -> Iterator[Any]:
+    def run(self, skip: int | None, opened: int) -> Iterator[Any]:
         """One pass, without its first `skip` steps; by default, those of a loaded checkpoint."""
+        self._epochs.find_followers()
         # Any other pass is the same at every epoch number, and one rank may take it alone.
         if self._ranks_may_differ and (self._was_loaded or self._epochs.are_followed):
             self.realign()
         self._undo_peek()
         self._close()
+        if (asked := self._epochs.asked) is not None:
+            self._resume_only_if(asked)
         resumed = self._take_resumed(skip)
         if skip == 0 and resumed is not None and resumed.at_end:
-            deque(self._pass(resumed, 0), maxlen=0)  # The caller means the next epoch.
+            deque(self._pass(resumed, 0, opened), maxlen=0)  # The caller means the next epoch.
             resumed = None
         if resumed is None and self._on_start is not None:
             self._on_start()
-        yield from self._pass(resumed, (skip or 0) * self.reader.rules.per_round)
+        yield from self._pass(resumed, (skip or 0) * self.reader.rules.per_round, opened)
         is_empty = self.loop is not None and not self.loop.steps
         if is_empty and resumed and skip is None and not resumed.was_named:
             warn(
@@ -104,16 +112,18 @@ class Passes:
             return position
         return Position(position.epoch, position.host, position.generators, wanted)
 
-    def _pass(self, resumed: Position | None, skip: int) -> Iterator[Any]:
+    def _pass(self, resumed: Position | None, skip: int, opened: int) -> Iterator[Any]:
         here, reader = loops.here(), self.reader
         position = resumed or Position(
             self._epochs.number, GlobalStates.now(), self._states(), skip
         )
-        self._epochs.set(position.epoch)
+        self._epochs.begin(position.epoch)
         length = None
         if length_of(reader.loader) is not None:
             length = reader.steps(position.consumed(reader))
-        loop = Loop(length, reader.interleaved)
+        loop = Loop(self.identity, length, reader.interleaved, opened)
+        if here is not self._home:
+            self._home.elsewhere, self._home.elsewhere_time = loop, self._home.time
         self._phase, self._position, self.loop = _Phase.RUNNING, position, loop
         trained_before = here.training_calls
         if resumed and position.consumed(reader) and not position.at_end:
@@ -126,14 +136,12 @@ class Passes:
                     yield batch
                 finally:
                     self._after_batch(loop)
-            here.completed, is_over, self._checkpoint = loop, True, None
+            loop.is_exhausted, is_over, self._checkpoint = True, True, None
         except BaseException as reason:
             position.is_idle = here.training_calls == trained_before
             is_peek = isinstance(reason, GeneratorExit) and len(loop.steps) == 1
             has_trained = trained_before > self._training_calls_at_start
             is_over = position.is_idle and (is_peek or has_trained)
-            if here.current is loop and loop.time == here.time and position.at_end:
-                here.completed = loop  # As under `zip(range(len(loader)), loader)`.
             raise
         finally:
             if self.loop is loop:
@@ -157,23 +165,25 @@ class Passes:
             )
 
     def _least_lead(self) -> int | None:
-        present = self.loop and self.loop.trained.first
+        present = self.loop.trained.first if self.loop else None
         return min(filter(None, (self._lead, present)), default=None)
 
     def _close(self) -> None:
         if self._phase is _Phase.RUNNING and self.loop is not None:
             self._phase, self._lead = _Phase.BETWEEN, self._least_lead()
+            is_one_look = len(self.loop.steps) == 1 and not self.loop.trained.first
+            self._epochs.end(was_peek=is_one_look and not self.loop.is_exhausted)
             loops.here().leave(self.loop)
-            self._epochs.expect(self._epochs.begun + 1)
 
     def _undo_peek(self) -> None:
         if self._checkpoint is None or self.loop is None or len(self.loop.steps) != 1:
             return
         if self._checkpoint.training_calls == loops.here().training_calls:
             self._close()
-            self.load_state_dict(self._checkpoint.state)
+            self._restore(self._checkpoint.state)
 
     def _after_failure(self) -> None:
+        loops.here().leave_all()
         self._close()
         self.loop, self._ranks_may_differ = None, True
 
@@ -217,6 +227,16 @@ class Passes:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._epochs.forget_calls()
+        self._restore(state)
+        if self._position is not None and (doubt := mismatch(state["pass"], self.reader)):
+            warn(
+                f"The checkpoint was saved in the middle of an epoch, and {doubt}. Some samples "
+                "of that epoch may be missed or repeated. Resume with the same loader and ranks, "
+                "or from a checkpoint saved between epochs."
+            )
+
+    def _restore(self, state: dict[str, Any]) -> None:
         self.loop, self._was_loaded, self._ranks_may_differ = None, True, False
         self._phase, self._position, self._checkpoint = _Phase.BETWEEN, None, None
         self._lead, self._untrained = state.get("lead"), None

@@ -4,7 +4,9 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbaccel._data.reading import Reader, Start
+from torch.utils.data import BatchSampler, IterableDataset
+
+from nbaccel._data.reading import Reader, Start, length_of
 from nbaccel._runtime.rng import GlobalStates
 
 
@@ -50,6 +52,9 @@ class Position:
             "ahead": [[host.stored(), states] for host, states in self.ahead],
             **_layout(reader),
             "interleaved": reader.interleaved,
+            "divided": _is_in_blocks(reader),
+            "workers": reader.loader.num_workers,
+            "samples": length_of(reader.loader.dataset),
         }
 
     @classmethod
@@ -62,12 +67,45 @@ class Position:
             position.skip, position.steps = saved["skip"], saved["steps"]
             position.ahead.extend((load(h), states) for h, states in saved["ahead"])
             return position
-        samples = (saved["skip"] + saved["steps"] * saved["per_round"]) * (saved["batch_size"] or 1)
-        samples *= saved["ranks"] if saved["interleaved"] else 1
-        each = (layout["batch_size"] or 1) * (layout["ranks"] if reader.interleaved else 1)
+        samples, each = _samples_behind(saved, reader)
         # Rounded down, so that no sample is missed, unless there is none left.
         position.skip = -(-samples // each) if position.at_end else samples // each
         return position
+
+
+def mismatch(saved: dict[str, Any], reader: Reader) -> str | None:
+    """Why `reader` cannot go on with just the samples that were left at `saved`, if it cannot."""
+    loader, layout = reader.loader, _layout(reader)
+    behind, each = _samples_behind(saved, reader)
+    if saved["at_end"] or not behind:
+        return None
+    samples = length_of(loader.dataset)
+    if saved.get("samples", samples) != samples:
+        return f"its dataset had {saved['samples']} samples, not {samples}"
+    is_resized = saved["batch_size"] != layout["batch_size"]
+    if isinstance(loader.dataset, IterableDataset):
+        then, now = max(saved.get("workers", loader.num_workers), 1), max(loader.num_workers, 1)
+        if then != now or (now > 1 and is_resized):
+            return "an iterable dataset's order changes with its workers and their batch size"
+    if is_resized and type(loader.batch_sampler) is not BatchSampler:
+        return "a batch sampler's order may change with its batch size"
+    if saved["ranks"] != layout["ranks"] and (saved.get("divided") or _is_in_blocks(reader)):
+        return "this loader divides its own samples, which it did among other ranks"
+    if behind % each:
+        return f"its {behind} samples are no whole number of this loader's batches"
+    return None
+
+
+def _is_in_blocks(reader: Reader) -> bool:
+    return reader.is_divided and not reader.interleaved
+
+
+def _samples_behind(saved: dict[str, Any], reader: Reader) -> tuple[int, int]:
+    """How many samples lie behind `saved`, and how many one batch of `reader` passes."""
+    samples = (saved["skip"] + saved["steps"] * saved["per_round"]) * (saved["batch_size"] or 1)
+    samples *= saved["ranks"] if saved["interleaved"] else 1
+    ranks = reader.communicator.topology.world_size if reader.interleaved else 1
+    return samples, (reader.rules.batch_size or 1) * ranks
 
 
 def _layout(reader: Reader) -> dict[str, Any]:

@@ -8,12 +8,13 @@ from itertools import chain, islice, pairwise
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
 
-from nbaccel._data import order, randomness, rows, sharding, tensors
+from nbaccel._data import divided, order, randomness, rows, sharding, tensors
 from nbaccel._data.loops import Step
 from nbaccel._data.options import DataLoaderConfiguration
 from nbaccel._data.sharding import Batch, IndivisibleError, Round, Rules
+from nbaccel._data.warn import warn
 from nbaccel._runtime import nested, rng, torch_compat
 from nbaccel._runtime.communicator import Communicator
 from nbaccel._runtime.rng import GlobalStates
@@ -45,7 +46,7 @@ class Reader:
     ) -> None:
         self.loader, self.communicator, self.options = loader, communicator, options
         self._is_iterable = isinstance(loader.dataset, IterableDataset)
-        self._divider = _divider(loader)
+        self._divider = divided.divider(loader, communicator.topology)
         self._data_seed = torch.initial_seed() if options.data_seed is None else options.data_seed
         self._kept: _LoaderCopy | None = None
         rules = self.rules
@@ -65,6 +66,10 @@ class Reader:
             even=self.options.even_batches,
             drop_last=getattr(sampler, "drop_last", False),
         )
+
+    @property
+    def is_divided(self) -> bool:
+        return self._divider is not None
 
     @property
     def interleaved(self) -> bool:
@@ -117,7 +122,7 @@ class Reader:
             batches = (Batch(index, None) for index in drawn)
         else:
             batches = (Batch(indices, len(indices)) for indices in drawn)
-        plan = _Plan(self._mine(sharding.shard(batches, self.rules, start.skip), start))
+        plan = _Plan(self._mine(self._shard(batches, start), start))
         loaded = iter(self._loading(plan, start, whole_batches=tensors.suits(self.loader)))
         plan.draw_first()
         # A subclass of `DataLoader` may give more batches than its sampler has.
@@ -125,6 +130,8 @@ class Reader:
 
     def _streamed(self, start: Start) -> Iterator[tuple[Any, Step]]:
         host = None
+        if self._may_be_divided:
+            divided.compare_streams(self.loader.dataset, self.communicator, order.CALL)
         if self.rules.ranks > 1 and not self._dispatches:
             # Every rank reads the whole stream, so all must shuffle it as rank 0 does.
             own, generators = GlobalStates.now().stored(), randomness.generators_of(self.loader)
@@ -138,17 +145,40 @@ class Reader:
         with nullcontext() if host is None else host.in_force():
             return chain(list(islice(mine, 1)), mine)
 
+    @property
+    def _may_be_divided(self) -> bool:
+        return self._is_iterable and self.rules.ranks > 1
+
+    def _shard(self, batches: Iterator[Batch], start: Start, *how: Any) -> Iterator[Round]:
+        rules, is_empty = self.rules, True
+        has_any = bool(first := list(islice(batches, 1)))
+        for each in sharding.shard(chain(first, batches), rules, start.skip, *how):
+            is_empty = False
+            yield each
+        if has_any and is_empty and not start.skip:
+            warn(
+                f"This loader gives no step: with drop_last=True, a step needs a whole batch for "
+                f"each of {rules.ranks} ranks, and it has fewer. Make batch_size smaller, or pass "
+                "drop_last=False."
+            )
+
     def _rounds(self, start: Start) -> Iterator[Round]:
         loader = self._loading(_lazily(lambda: iter(self._sampler(start))), start, counted=True)
         in_workers = self._is_iterable and loader.num_workers > 0
         loaded = loader if in_workers else randomness.isolated(loader, start.seed)
+        if self._may_be_divided and not in_workers:
+            loaded = divided.Listener().first_of(loaded)
         batches = (_counted(batch) for batch in loaded)
         if self.rules.split:
             batches = (Batch(data, size or rows.size_of(data)) for data, size in batches)
         # Each worker of an iterable dataset may end on a short batch, which `len` does not know.
         length = None if in_workers else length_of(self.loader)
+        is_stacked = self.loader.collate_fn is default_collate
+        if (length is None or self.rules.ranks > 1) and not (loader.num_workers or is_stacked):
+            # They are read ahead, and the dataset may fill one buffer again and again.
+            batches = (Batch(rows.copied(data), size) for data, size in batches)
         try:
-            yield from sharding.shard(batches, self.rules, start.skip, length, rows.cut, rows.join)
+            yield from self._shard(batches, start, length, rows.cut, rows.join)
         except IndivisibleError as error:
             raise ConfigError(f"split_batches=True cannot divide a batch: {error}.") from None
 
@@ -212,22 +242,14 @@ class Reader:
         changes = vars(loader)
         changes.update({"batch_sampler" if is_batched else "sampler": sampler})
         changes.update({torch_compat.WORKER_ITERATOR: None}, in_order=True)
+        if self._may_be_divided:
+            changes.update(worker_init_fn=divided.Listener(loader.worker_init_fn))
         if whole_batches:
             changes.update(dataset=tensors.WholeBatches(loader.dataset))
             changes.update(collate_fn=tensors.already_collated)
         elif counted and is_batched and type(loader).__iter__ is DataLoader.__iter__:
             changes.update(collate_fn=_Counting(loader.collate_fn))
         return _LoaderCopy(loader, sampler)
-
-
-def _divider(loader: DataLoader[Any]) -> Any:
-    """The sampler or dataset, if any, that gives each rank its own samples already."""
-    for part in randomness.parts(loader):
-        replicas = getattr(part, "num_replicas", None) if hasattr(part, "rank") else None
-        # The second is the mark that `datasets.distributed.split_dataset_by_node` leaves.
-        if (isinstance(replicas, int) and replicas > 1) or vars(part).get("_distributed"):
-            return part
-    return None
 
 
 def _lazily(make: Callable[[], Iterator[Any]]) -> Iterator[Any]:

@@ -1,5 +1,6 @@
 """Finds the parts of a nested value that have one entry per sample, and cuts and joins them."""
 
+import copy
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -44,6 +45,21 @@ def size_of(data: Any) -> int | None:
     """How many samples a batch holds, going by its first field."""
     sizes = map(length, nested.leaves(data, partial(lists_samples, size=None)))
     return next((size for size in sizes if size is not None), None)
+
+
+def copied(data: Any) -> Any:
+    """`data` with tensors, arrays, lists and dicts of its own."""
+
+    def own(value: Any) -> Any:
+        if type(value) is list:
+            return [copied(item) for item in value]
+        if type(value) is dict:
+            return {key: copied(item) for key, item in value.items()}
+        if isinstance(value, Tensor):
+            return value.clone()
+        return copy.copy(value) if isinstance(value, np.ndarray | bytearray) else value
+
+    return nested.apply(own, data, lambda value: type(value) in (list, dict))
 
 
 def _fields(batch: Batch) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset, Subset
 
 from nbaccel._runtime import nested
 from nbaccel.errors import ConfigError
@@ -26,8 +27,15 @@ def part_for(inputs: Any, rank: int, ranks: int, pad: bool = False) -> Any:
     chosen = [*range(start, stop), *repeats]
     if hasattr(inputs, "select") and hasattr(inputs, "features"):  # A Hugging Face dataset.
         return inputs.select(chosen)
+    if hasattr(inputs, "iloc"):  # A DataFrame's or a Series' own index means labels.
+        return inputs.iloc[chosen]
+    if isinstance(inputs, Dataset):
+        return Subset(inputs, chosen)
     if not repeats:
-        return inputs[start:stop]
+        try:
+            return inputs[start:stop]
+        except (TypeError, KeyError, AttributeError):  # A dataset that takes one index at a time.
+            return Subset(inputs, chosen)
     if isinstance(inputs, Tensor | np.ndarray):
         return inputs[chosen]
     items = [inputs[index] for index in chosen]
@@ -37,11 +45,11 @@ def part_for(inputs: Any, rank: int, ranks: int, pad: bool = False) -> Any:
 def _sliceable(value: Any) -> Any:
     if (
         not hasattr(value, "__getitem__")
-        or isinstance(value, str)
+        or isinstance(value, str | IterableDataset)
         or getattr(value, "ndim", 1) == 0
     ):
         raise TypeError(
-            "split_between_processes() takes a list, a tuple, a tensor, an array, a dataset or a "
-            f"dict of them, not a {type(value).__name__}."
+            "split_between_processes() takes a list, a tuple, a tensor, an array, a map-style "
+            f"dataset or a dict of them, not a {type(value).__name__}."
         )
     return value

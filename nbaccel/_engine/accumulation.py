@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from nbaccel._absent import Explained
 from nbaccel._data import loops
+from nbaccel._engine.epoch_ends import EpochEnds
 from nbaccel._engine.options import GradientAccumulationPlugin
 from nbaccel._engine.strategy import Strategy
 from nbaccel._engine.updates import Updates
@@ -45,6 +46,7 @@ class Accumulation(Explained):
         self.step = 0
         """What `Accelerator.step` is."""
         self._window = _Window()
+        self._ends = EpochEnds()
         self._depth = 0
         self._time = loops.here().time
         self._entered: set[int] = set()
@@ -63,14 +65,16 @@ class Accumulation(Explained):
     @property
     def end_of_dataloader(self) -> bool:
         loop = loops.here().current
-        return loop is not None and loop.steps[-1].last
+        return loop is not None and loop.at_end
 
     @contextmanager
-    def accumulate(self, models: Sequence[nn.Module]) -> Iterator[None]:
+    def accumulate(
+        self, models: Sequence[nn.Module], is_last: bool | None = None
+    ) -> Iterator[None]:
         before = dataclasses.replace(self._window), self.sync_gradients
         passes = loops.here().training_calls
-        if self._is_new_batch(models):
-            self._advance()
+        if is_new := self._is_new_batch(models):
+            self._advance(is_last)
             self._time = loops.here().time
         self._depth += 1
         try:
@@ -83,6 +87,8 @@ class Accumulation(Explained):
             if loops.here().training_calls == passes:
                 self._window, self.sync_gradients = before  # The batch does not count.
                 self._entered.clear()
+                if is_new:
+                    self._ends.undo()
             else:
                 self.discard()
             raise
@@ -99,15 +105,18 @@ class Accumulation(Explained):
         self._entered = entering
         return True
 
-    def _advance(self) -> None:
-        feeding = loops.here().since(self._time) if self.sync_with_dataloader else []
+    def _advance(self, is_last: bool | None) -> None:
+        batches = 1 if self.sync_gradients else self._window.batches + 1
+        is_full, left = batches >= self.num_steps, None
+        if is_last is None and self.sync_with_dataloader:
+            is_last, left = self._ends.ends_now(is_full, self.num_steps), self._ends.blocks_left
+        else:
+            self._ends.forget()
         if self.sync_gradients:
             self.updates.release()
-            ends = [loop.remaining for loop in feeding if loop.remaining]
-            self._window = _Window(expected=max(min([self.num_steps, *ends]), 1))
-        self._window.batches += 1
-        is_last = any(loop.steps[-1].last for loop in feeding)
-        self.sync_gradients = is_last or self._window.batches >= self.num_steps
+            self._window = _Window(expected=min(self.num_steps, left or self.num_steps))
+        self._window.batches = batches
+        self.sync_gradients = bool(is_last) or is_full
         self.step = 0 if is_last else self.step + 1
 
     def backward(self, loss: Tensor, weight: float | Tensor | None, **kwargs: Any) -> None:
@@ -174,6 +183,7 @@ class Accumulation(Explained):
         listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         if self.sync_gradients:
             self.updates.finish_all(listed)
+            self._strategy.precision.keep_overflow(listed)
             self._strategy.clip_grad_value_(listed, clip_value)
 
     def unscale(self, parameters: Iterable[Tensor]) -> None:
@@ -185,12 +195,13 @@ class Accumulation(Explained):
         self.updates.discard()
         self._window, self.sync_gradients = _Window(), True
         self._entered.clear()
+        self._ends.forget()
 
     def after_failure(self) -> None:
         loops.here().leave_all()
 
     def clear(self) -> None:
-        self.updates = Updates(self._strategy)
+        self.updates, self._ends = Updates(self._strategy), EpochEnds()
         self._window, self.sync_gradients = _Window(), True
 
     def state_dict(self) -> dict[str, Any]:

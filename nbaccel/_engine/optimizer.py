@@ -35,8 +35,9 @@ class PreparedOptimizer(Proxy, Optimizer):
         self.calls = 0
         """How often `step` has been called."""
         self.updates_made = 0
-        self.last_loop: loops.Loop | None = None
-        """The loader's loop in which `step` was last called."""
+        self.last_loops: list[loops.Loop] = []
+        """The loaders' loops that fed the last call of `step`."""
+        self._time = loops.here().time
 
     def __repr__(self) -> str:
         return repr(self.optimizer)
@@ -50,7 +51,8 @@ class PreparedOptimizer(Proxy, Optimizer):
         self.calls += 1
         here = loops.here()
         here.note_training()
-        self.last_loop = here.current
+        same = [loop for loop in self.last_loops if loop.running]
+        self.last_loops, self._time = here.since(self._time) or same or here.running[-1:], here.time
         if self._accumulation.sync_gradients:
             self.updates_made += 1
             return self._updates.step(self._slot, closure)

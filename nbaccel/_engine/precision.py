@@ -1,5 +1,6 @@
 """Mixed precision: autocast, and the loss scaling that fp16 needs."""
 
+import math
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -47,6 +48,15 @@ class Precision:
         if any(p.grad is not None for group in optimizer.param_groups for p in group["params"]):
             self.scaler.unscale_(optimizer)
             self._unscaled.add(id(optimizer))
+
+    def keep_overflow(self, parameters: Iterable[Tensor]) -> None:
+        """Turn infinite gradients into NaN, which no clamp makes finite.
+
+        The scaler looks at them afresh if another backward pass comes before their step.
+        """
+        for parameter in parameters if self.scaler is not None else ():
+            if parameter.grad is not None:
+                parameter.grad.nan_to_num_(math.nan, math.nan, math.nan)
 
     def step(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
         if self.scaler is None:

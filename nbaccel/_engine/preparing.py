@@ -16,8 +16,9 @@ from nbaccel._data.loader import PreparedLoader
 from nbaccel._data.options import DataLoaderConfiguration
 from nbaccel._engine import models
 from nbaccel._engine.optimizer import PreparedOptimizer
+from nbaccel._engine.pace import Pace
 from nbaccel._engine.prepared import PreparedRegistry
-from nbaccel._engine.scheduler import Pace, PreparedScheduler
+from nbaccel._engine.scheduler import PreparedScheduler
 from nbaccel._engine.strategy import Parts
 from nbaccel._engine.training_state import TrainingState
 from nbaccel._runtime import recovery, wrappers

@@ -126,8 +126,9 @@ class Process(Explained):
         Every rank must pass the same inputs, since the ranks do not communicate.
 
         Args:
-            inputs: A list, tuple, tensor, array or Hugging Face dataset, or a dict of them with one
-                length. If they do not divide evenly, the first ranks get one item more.
+            inputs: A list, tuple, tensor, array or map-style dataset, or a dict of them with one
+                length. If they do not divide evenly, the first ranks get one item more. The part of
+                a torch `Dataset` is a `Subset`.
             apply_padding: Make all parts equally long, by repeating the last item.
 
         Returns:

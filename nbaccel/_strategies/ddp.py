@@ -66,9 +66,14 @@ class DataParallel(Strategy):
             Join([joinable], enable=False)  # Or each later step would still wait for stragglers.
 
     def backward(self, loss: Tensor, last: bool, **kwargs: Any) -> None:
-        for replica in self._replicas:
-            replica.before_backward(loss)
-        super().backward(loss, last, **kwargs)
+        keeps_graph = bool(kwargs.get("retain_graph") or kwargs.get("create_graph"))
+        try:
+            for replica in self._replicas:
+                replica.before_backward(loss, keeps_graph)
+            super().backward(loss, last, **kwargs)
+        finally:
+            for replica in self._replicas:
+                replica.after_backward()
 
     def finish_gradients(self, optimizer: Optimizer) -> None:
         for replica in self._replicas:

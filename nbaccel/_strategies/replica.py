@@ -4,7 +4,8 @@ import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from nbaccel._engine.models import Route
 from nbaccel._engine.options import DistributedDataParallelKwargs
@@ -57,8 +59,20 @@ class _Passes:
     arrivals: int = 0
     was_reduced: bool = False
     """Whether DDP was armed when the last gradient arrived."""
+    arrived: set[int] = field(default_factory=set)
+    """The watched parameters that have had a gradient since the last forward pass."""
+    is_ours: bool = False
+    """Whether `accelerator.backward` is running, which says where a pass begins and ends."""
+    may_be_unseen: bool = False
+    """Whether this loop may make backward passes that DDP knows nothing of."""
 
-    def arrive(self, _gradients: object) -> None:
+    def arrive(self, number: int, _gradients: object) -> None:
+        if self.forwards:
+            self.arrived.clear()
+        if not self.is_ours:
+            self.may_be_unseen = True
+            self.is_armed &= number not in self.arrived  # Or this is a second pass.
+        self.arrived.add(number)
         self.arrivals += 1
         self.forwards, self.was_reduced = 0, self.is_armed
 
@@ -78,7 +92,8 @@ class Replica(Route):
         self._local = False
         self._passes = _Passes()
         self._accumulators: list[Node] = []
-        self._watched = 0
+        self._hooks: list[RemovableHandle] = []
+        self._is_first_update = True
         self._arrivals_at_update: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
         self.ddp: DistributedDataParallel | None = None
         if earlier := _newest.get(id(model)):
@@ -133,20 +148,25 @@ class Replica(Route):
             self.ddp = DistributedDataParallel(_Entrance(self.model), **arguments)
         hooks.register(self.ddp, self._options)
         self._accumulators = [get_gradient_edge(parameter).node for parameter in self._tracked]
-        # If every parameter has to get a gradient, one speaks for all, and costs next to nothing.
-        self._watch(len(self._tracked) if self.ddp.find_unused_parameters else 1)
+        self._is_first_update = True
+        self._watch_all()
 
-    def _watch(self, count: int) -> None:
-        """Note the arrival of gradients at the first `count` parameters."""
-        for accumulator in self._accumulators[self._watched : count]:
-            accumulator.register_prehook(self._passes.arrive)
-        self._watched = count
+    def _watch_all(self) -> None:
+        """Note the arrival of gradients at every parameter, from now on."""
+        for number in range(len(self._hooks), len(self._accumulators)):
+            arrive = partial(self._passes.arrive, number)
+            self._hooks.append(self._accumulators[number].register_prehook(arrive))
+
+    def _watch_only(self, count: int) -> None:
+        while len(self._hooks) > count:
+            self._hooks.pop().remove()
 
     def _retire(self) -> None:
         """Take this reducer's hooks off the parameters."""
         if self.ddp is not None:
             torch_compat.remove_autograd_hooks(self.ddp)
-        self.ddp, self._accumulators, self._watched = None, [], 0
+        self._watch_only(0)
+        self.ddp, self._accumulators = None, []
         self._passes = _Passes(arrivals=self._passes.arrivals)
 
     def attribute(self, name: str) -> Any:
@@ -214,17 +234,23 @@ class Replica(Route):
                 "to Accelerator."
             ) from None
 
-    def before_backward(self, loss: Tensor) -> None:
+    def before_backward(self, loss: Tensor, keeps_graph: bool) -> None:
         passes, ddp = self._passes, self.ddp
         if ddp is None or self._has_lost_its_group():
             return
+        passes.is_ours = True
+        if keeps_graph or (passes.was_reduced and not passes.forwards):
+            passes.may_be_unseen = True  # This pass or the next may add to averaged gradients.
+            self._watch_all()
         if not passes.forwards:
             passes.is_armed = False
-            if passes.was_reduced:  # This pass may add to any of the averaged gradients.
-                self._watch(len(self._tracked))
         elif passes.forwards > 1 and passes.is_armed and ddp.find_unused_parameters:
             # DDP takes as unused whatever the last call alone did not use.
             ddp.reducer.prepare_for_backward([loss])
+
+    def after_backward(self) -> None:
+        self._passes.is_ours = False
+        self._passes.is_armed &= self._passes.forwards > 0
 
     def finish(self, optimizer: Optimizer) -> None:
         """Average the gradients that DDP has not: those of `model.encoder(x)`, for instance."""
@@ -236,13 +262,19 @@ class Replica(Route):
         passes.is_armed &= passes.forwards > 0
         if self.ddp is not None and not self._has_lost_its_group():
             self._require_all_used()
+            if passes.may_be_unseen:
+                self._watch_all()
+            elif self._is_first_update and not self.ddp.find_unused_parameters:
+                # In a plain loop one parameter speaks for all, and costs next to nothing.
+                self._watch_only(1)
+        self._is_first_update = False
         missed = [p for p in self._frozen + ([] if is_seen else self._tracked) if p.requires_grad]
         if missed:
             own = {id(p) for group in optimizer.param_groups for p in group["params"]}
             if missed := [p for p in missed if id(p) in own]:
                 self._average(missed)
                 if not is_seen:  # A static graph may never use the first parameter.
-                    self._watch(len(self._tracked))
+                    self._watch_all()
 
     @torch.no_grad()
     def _average(self, parameters: list[nn.Parameter]) -> None:
@@ -293,6 +325,7 @@ class Replica(Route):
             return
         if torch_compat.has_rebuilt_buckets(ddp) or not all(p.requires_grad for p in self._tracked):
             return
+        was_unseen = self._passes.may_be_unseen
         with torch.enable_grad():
             self.forward(lambda: None)
             for number in order or ():
@@ -301,3 +334,4 @@ class Replica(Route):
         for parameter in self._tracked:
             parameter.grad = None
         self._distrust_last_pass()
+        self._passes.may_be_unseen = was_unseen

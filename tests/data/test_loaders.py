@@ -1,5 +1,8 @@
 import itertools
+import os
+import pickle
 import random
+import warnings
 
 import numpy as np
 import pytest
@@ -7,7 +10,9 @@ import torch
 from torch.utils.data import (
     DataLoader,
     DistributedSampler,
+    IterableDataset,
     Subset,
+    SubsetRandomSampler,
     TensorDataset,
     WeightedRandomSampler,
 )
@@ -257,3 +262,124 @@ def test_a_batch_sampler_may_reuse_its_list_and_count_tokens():
     (first, left), (second, right) = on_ranks(2, lambda: (run(False), run(True)))
     assert (first, second) == (plain[::2], plain[1::2])
     assert [one + other for one, other in zip(left, right, strict=True)] == plain
+
+
+class Dated:
+    """A sampler whose one index is its epoch, of which it keeps no plain record."""
+
+    def __init__(self):
+        self.set_epoch(0)
+
+    def set_epoch(self, epoch):
+        self.order = [epoch]
+
+    def __iter__(self):
+        return iter(self.order * 2)
+
+
+@pytest.mark.parametrize("asked", [[5, 6, 7], [3, 3, 3], [0, 0, 0], [0, 1, 2]])
+@pytest.mark.parametrize("habit", ["plain", "peeks before", "peeks after", "holds its iterator"])
+@pytest.mark.parametrize("through_loader", [False, True])
+def test_the_users_own_set_epoch_counts(asked, habit, through_loader):
+    loader, seen = Accelerator().prepare(DataLoader(range(9), sampler=Dated())), []
+    for epoch in asked:
+        if habit == "peeks before":
+            next(iter(loader))
+        (loader if through_loader else loader.sampler).set_epoch(epoch=epoch)
+        if habit == "peeks after":
+            next(iter(loader))
+        held = iter(loader)
+        seen += [next(held).item(), next(held).item()][1:]
+        if habit != "holds its iterator":
+            del held
+    assert seen == asked
+    assert list(vars(pickle.loads(pickle.dumps(loader.sampler)))) == ["order"]
+
+
+def test_a_sampler_and_a_dataset_each_keep_the_number_that_they_were_given():
+    class Staged(Rows):
+        def set_epoch(self, epoch):
+            told.append(epoch)
+
+    told, loader = [], Accelerator().prepare(DataLoader(Staged(9), sampler=Dated()))
+    loader.sampler.set_epoch(7)
+    loader.dataset.set_epoch(1)
+    assert (ids(loader), told) == ([[7], [7]], [1])
+
+
+def test_data_that_divides_itself_is_left_so_or_warned_of():
+    def run():
+        accelerator = Accelerator()
+        rank = accelerator.process_index
+
+        class Own:
+            def __init__(self, **attributes):
+                vars(self).update(attributes)
+
+            def __iter__(self):
+                return iter(range(rank, 8, 2))
+
+        class OwnStream(Own, IterableDataset):
+            pass
+
+        class Asks(IterableDataset):
+            def __init__(self, ask):
+                self.ask = ask
+
+            def __iter__(self):
+                return iter(range(rank, 8, int(self.ask())))
+
+        def outcome(dataset, **options):
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                loader = accelerator.prepare(DataLoader(dataset, 2, **options))
+                seen = sorted(i for batch in loader for i in accelerator.gather(batch).tolist())
+            is_warned = any("divides them a second time" in str(each.message) for each in caught)
+            return "warned" if is_warned else seen
+
+        whole = list(range(8))
+        assert outcome(whole, sampler=Own(rank=rank, world_size=2)) == whole
+        assert outcome(OwnStream(rank=rank, num_replicas=2)) == whole
+        assert outcome(whole, sampler=SubsetRandomSampler(whole)) == whole
+        assert outcome(Asks(lambda: Accelerator().use_distributed)) != "warned"
+        assert outcome(OwnStream(seed=rank, files=["a", "b"][:: 1 - 2 * rank])) != "warned"
+        divided = [
+            outcome(whole, sampler=Own()),
+            outcome(range(200), sampler=SubsetRandomSampler(range(rank, 160, 2))),
+            outcome(OwnStream(shard=rank)),
+            outcome(OwnStream(files=["a", "b"][rank::2])),
+            outcome(Asks(lambda: accelerator.num_processes)),
+            outcome(Asks(torch.distributed.get_world_size)),
+            outcome(Asks(lambda: os.getenv("WORLD_SIZE"))),
+        ]
+        if rank == 0:
+            assert divided == ["warned"] * len(divided)
+        warnings.filterwarnings("error", ".*divides them")  # For the worker, which inherits it.
+        loader = DataLoader(Asks(torch.distributed.get_world_size), 2, num_workers=1)
+        list(accelerator.prepare(loader))
+
+    with pytest.raises(RankError, match=r"(?s)worker process 0.*asks how many ranks"):
+        on_ranks(2, run)
+
+
+def test_a_dataset_may_fill_one_buffer_again_and_again():
+    class Refills(IterableDataset):
+        def __iter__(self):
+            batch = {"tensor": torch.empty(1), "array": np.empty(1), "list": [None]}
+            for number in range(4):
+                for field in batch.values():
+                    field[0] = number
+                yield batch
+
+    def run(dispatch):
+        accelerator = Accelerator(dataloader_config=DataLoaderConfiguration(False, dispatch))
+        loaders = [DataLoader(Refills(), None, collate_fn=each) for each in (None, lambda b: b)]
+        return [
+            [[int(field[0]) for field in batch.values()] for batch in accelerator.prepare(loader)]
+            for loader in loaders
+        ]
+
+    expected = [[number] * 3 for number in range(4)]
+    assert run(None) == [expected] * 2
+    for rank, results in enumerate(on_ranks(2, lambda: run(True) + run(False))):
+        assert results == [expected[rank::2]] * 4

@@ -1,13 +1,14 @@
 import itertools
 import warnings
 from collections import namedtuple
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
-from nbaccel import Accelerator, DataLoaderConfiguration
+from nbaccel import Accelerator, ConfigError, DataLoaderConfiguration
 from tests.data.support import Rows, SizedStream, Stream
 from tests.engine.support import any_ranks, on_ranks, several_ranks
 
@@ -29,10 +30,13 @@ def test_each_sample_is_seen_once_and_in_order_in_every_setting(ranks, dataset):
             accelerator = Accelerator(dataloader_config=config)
             given = DataLoader(dataset(count), 2 * ranks if split else 2, drop_last=drop_last)
             loader, seen, steps = accelerator.prepare(given), [], 0
-            for batch in loader:
-                whole, steps = accelerator.gather_for_metrics(batch), steps + 1
-                assert whole["text"] == [f"t{index}" for index in whole["id"].tolist()]
-                seen += whole["x"][:, 1].tolist()
+            is_dropped = drop_last and not split and 2 <= count < 2 * ranks
+            is_reader = accelerator.is_main_process or not dispatch
+            with pytest.warns(match="no step") if is_dropped and is_reader else nullcontext():
+                for batch in loader:
+                    whole, steps = accelerator.gather_for_metrics(batch), steps + 1
+                    assert whole["text"] == [f"t{index}" for index in whole["id"].tolist()]
+                    seen += whole["x"][:, 1].tolist()
             expected = list(range(count - count % (2 * ranks) if drop_last else count))
             # A rank that has no batch in the last step cannot be told of it.
             if even or accelerator.is_main_process:
@@ -168,5 +172,36 @@ def test_after_a_loop_it_trims_or_says_that_it_cannot():
         assert gather(torch.cat(list(even))) == list(range(8))
         earlier, _ = torch.cat(list(padded)), list(even)
         assert gather(earlier) == 1
+
+    on_ranks(2, run)
+
+
+def test_among_several_loaders_it_finds_the_right_one_or_is_told():
+    def run():
+        warnings.simplefilter("error")
+        accelerator = Accelerator()
+        given = DataLoader(range(8), 2), DataLoader(range(5), 2), DataLoader(range(11), 2)
+        even, padded, longer = accelerator.prepare(*given)
+
+        def gather(value, **options):
+            return accelerator.gather_for_metrics(value, **options).tolist()
+
+        for step, batch in enumerate(even):
+            assert gather(torch.cat(list(padded))) == list(range(5))
+            assert gather(batch) == list(range(4 * step, 4 * step + 4))
+        first, second = torch.cat(list(padded)), torch.cat(list(longer))
+        assert (gather(first), gather(second)) == (list(range(5)), list(range(11)))
+        first, second = torch.cat(list(padded)), torch.cat(list(even))
+        next(iter(padded))
+        assert gather(first, loader=given[1]) == list(range(5))
+        assert gather(second, loader=even) == list(range(8))
+        pairs = zip(even, padded, strict=True)
+        next(pairs)
+        one, other = next(pairs)
+        with pytest.warns(UserWarning, match="which loader value comes from.*`loader=`"):
+            gather(one)
+        assert (gather(one, loader=even), gather(other, loader=padded)) == ([4, 5, 6, 7], [4])
+        with pytest.raises(ConfigError, match="prepared DataLoader, not a DataLoader"):
+            gather(one, loader=DataLoader(range(8)))
 
     on_ranks(2, run)

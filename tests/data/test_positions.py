@@ -4,9 +4,10 @@ import itertools
 
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 from nbaccel import Accelerator, DataLoaderConfiguration
+from tests.data.support import Rows, Stream, ids
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -58,3 +59,43 @@ def test_an_argument_or_a_stateful_loader_outranks_the_variable(tmp_path, monkey
     stateful = DataLoaderConfiguration(use_stateful_dataloader=True)
     assert run(tmp_path, dataloader_config=stateful) == rest
     assert run(tmp_path, restore_loader_position=True) == rest
+
+
+def saved_after_a_batch(loader):
+    loader = Accelerator().prepare(loader)
+    return next(loader.state_dict() for _ in loader)
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+@pytest.mark.parametrize(
+    ("then", "now", "reason"),
+    [
+        ((Stream(16), 4, 2), (Stream(16), 2, 2), "changes with its workers"),
+        ((Stream(16), 4, 0), (Stream(16), 4, 2), "changes with its workers"),
+        ((Rows(16), 4, 0), (Rows(15), 4, 0), "had 16 samples, not 15"),
+        ((Rows(16), 4, 0), (Rows(16), 3, 0), "4 samples are no whole number"),
+    ],
+)
+def test_a_position_that_another_loader_cannot_find_is_warned_of(then, now, reason):
+    first, second = (DataLoader(d, size, num_workers=workers) for d, size, workers in (then, now))
+    state = saved_after_a_batch(first)
+    with pytest.warns(UserWarning, match=f"{reason}.*missed or repeated"):
+        Accelerator().prepare(second).load_state_dict(state)
+
+
+def test_a_stream_without_workers_goes_on_at_another_batch_size():
+    loader = Accelerator().prepare(DataLoader(Stream(8), 2))
+    loader.load_state_dict(saved_after_a_batch(DataLoader(Stream(8), 4)))
+    assert ids(loader) == [[4, 5], [6, 7]]
+
+
+@pytest.mark.parametrize(("epoch", "first"), [(0, 1), (1, 0)])
+def test_a_samplers_own_set_epoch_says_whether_the_saved_epoch_goes_on(epoch, first):
+    def build():
+        return DataLoader(Rows(6), 2, sampler=DistributedSampler(Rows(6), 1, 0))
+
+    plain, loader = build(), Accelerator().prepare(build())
+    loader.load_state_dict(saved_after_a_batch(build()))
+    for each in plain, loader:
+        each.sampler.set_epoch(epoch)
+    assert ids(loader) == ids(plain)[first:]

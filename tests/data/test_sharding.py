@@ -1,13 +1,17 @@
 from itertools import chain, cycle, islice
 
+import pytest
+import torch
 from accelerate.data_loader import BatchSamplerShard
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.data import BatchSampler
+from torch.utils.data import BatchSampler, TensorDataset
 
-from nbaccel._data.metrics import Layout, kept_rows
+from nbaccel._data.metrics import kept_rows
+from nbaccel._data.origins import Layout
 from nbaccel._data.sharding import Batch, Rules, shard
 from nbaccel._data.splitting import part_for
+from tests.data.support import Rows, SizedStream
 
 
 @st.composite
@@ -94,3 +98,27 @@ def test_parts_join_into_the_whole_and_pad_to_one_length(items, ranks):
     for rank, part in enumerate(parts):
         missing = len(parts[0]) - len(part)
         assert part_for({"a": items}, rank, ranks, pad=True) == {"a": part + items[-1:] * missing}
+
+
+class Files:
+    def __len__(self):
+        return 7
+
+    def __getitem__(self, index):
+        return f"{index + 1}.png"
+
+
+@pytest.mark.parametrize("dataset", [TensorDataset(torch.arange(7)), Rows(7), Files()])
+def test_a_dataset_that_takes_one_index_at_a_time_is_split_by_samples(dataset):
+    for rank, pad, indices in [
+        (0, False, [0, 1, 2, 3]),
+        (1, False, [4, 5, 6]),
+        (1, True, [4, 5, 6, 6]),
+    ]:
+        part = part_for(dataset, rank, 2, pad)
+        assert repr([part[i] for i in range(len(part))]) == repr([dataset[i] for i in indices])
+
+
+def test_an_iterable_dataset_cannot_be_split():
+    with pytest.raises(TypeError, match=r"map-style dataset .* not a SizedStream"):
+        part_for(SizedStream(7), 0, 2)

@@ -108,7 +108,26 @@ def test_gradients_are_averaged_in_any_order_of_forward_and_backward_passes():
     def two_methods(model, x, y, backward):
         backward(mse(model.features(x), y) + mse(model.score(x.repeat(1, 2)), y))
 
+    def retained_for_a_plain_pass(model, x, y, backward):
+        backward(mse(prediction := model(x), y), retain_graph=True)
+        mse(prediction, 0).backward()
+
+    def plain_passes(model, x, y, backward):
+        retained(model, x, y, torch.Tensor.backward)
+
+    def plain_pass_through_a_part(model, x, y, backward):
+        backward(mse(model(x), y))
+        mse(model.head(x.repeat(1, 2)), y).backward()
+
+    def two_forward_passes_first(model, x, y, backward):
+        for loss in [mse(model(x), y), mse(model(-x), y)]:
+            loss.backward()
+
     ways = [
+        retained_for_a_plain_pass,
+        plain_passes,
+        plain_pass_through_a_part,
+        two_forward_passes_first,
         twice,
         retained,
         looked_at_afterwards,
@@ -142,10 +161,11 @@ def test_what_ddp_has_averaged_is_not_averaged_again():
         accelerator, first, second = Accelerator(gradient_accumulation_steps=2), Net(), Net()
         first, second, *optimizers = accelerator.prepare(first, second, sgd(first), sgd(second))
         with mock.patch.object(Replica, "_average") as average:
-            for _ in range(4):
+            for is_ours in [True] * 4 + [False] * 4:
                 with accelerator.accumulate(first, second):
-                    for loss in first.loss(*samples(2)), second(samples(2)[0]).sum():
-                        accelerator.backward(loss)
+                    losses = first.loss(*samples(2)), second(samples(2)[0]).sum()
+                    accelerator.backward(losses[0])
+                    (accelerator.backward if is_ours else torch.Tensor.backward)(losses[1])
                     for optimizer in optimizers:
                         optimizer.step()
         return average.call_count

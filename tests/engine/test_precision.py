@@ -212,3 +212,16 @@ def test_two_gpus_agree_with_one_in_fp16():
     results = on_ranks(2, train, "fp16", 2)
     assert_all_close([found for found, _, _ in results], weights(model).cpu(), 5e-3)
     assert [each[1:] for each in results] == [(skips, scaler.get_scale())] * 2
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+def test_clipping_by_value_does_not_hide_an_overflow(passes):
+    handlers = [GradScalerKwargs(init_scale=8.0)]
+    accelerator, model = Accelerator(mixed_precision="fp16", kwargs_handlers=handlers), Net()
+    model, optimizer = accelerator.prepare(model, sgd(model))
+    for factor in [float("inf"), 1.0][:passes]:
+        accelerator.backward(factor * model.head.bias.sum())
+        accelerator.clip_grad_value_(model.parameters(), 0.5)
+    optimizer.step()
+    assert optimizer.step_was_skipped
+    assert torch.equal(weights(model).cpu(), weights(Net()))

@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 import torch
 from torch.optim import lr_scheduler
@@ -152,3 +154,27 @@ def test_nor_does_a_cycle_that_follows_a_warm_up():
         return scheduler.get_last_lr()
 
     assert rate(10, Accelerator().prepare) == rate(2 + 5, lambda plain: plain)
+
+
+def test_a_call_after_several_updates_is_an_epochs_unless_the_loop_goes_on():
+    def advance(is_left):
+        _, optimizer, scheduler, loader = prepared(counter)
+        for _ in range(3 if is_left else 1):
+            held = enumerate(loader, 1)
+            for step, _ in held:
+                optimizer.step()
+                if step % 2 == 0:
+                    if is_left:
+                        break
+                    scheduler.step()
+            if is_left:
+                scheduler.step()
+        return scheduler.last_epoch
+
+    def run():
+        warnings.filterwarnings("error", "scheduler.step")
+        after_break = advance(is_left=True)
+        with pytest.warns(UserWarning, match="now and then.*2 times.*with_optimizer=False"):
+            return after_break, advance(is_left=False)
+
+    assert on_ranks(2, run) == [(3, 6)] * 2

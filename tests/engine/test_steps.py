@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 
 import pytest
 import torch
@@ -346,3 +347,30 @@ def test_a_gather_with_gradients_gives_those_of_the_unsplit_batch(ranks, candida
     model = Net()
     loss_of(model(x)).backward()
     assert_all_close(on_ranks(ranks, run), gradients(model))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_second_loader_that_starts_again_ends_no_window():
+    accelerator = Accelerator(gradient_accumulation_steps=3)
+    main, second = accelerator.prepare(loader_of(7, 1), loader_of(2, 1))
+    extra = itertools.chain.from_iterable(itertools.repeat(second))
+    for _ in range(2):
+        assert syncs(accelerator, main, lambda step: next(extra)) == [0, 0, 1, 0, 0, 1, 1]
+    assert syncs(accelerator, zip(main, second, strict=False)) == [0, 1]
+    assert syncs(accelerator, zip(main, itertools.cycle(second))) == [0, 0, 1, 0, 0, 1, 1]
+    with pytest.warns(UserWarning, match="went on with another's.*last_batch="):
+        syncs(accelerator, zip(itertools.cycle(second), main))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_batch_in_pieces_ends_its_window_at_the_last_piece():
+    def pieces(count, size=3):
+        accelerator = Accelerator(gradient_accumulation_steps=4)
+        loader = accelerator.prepare(loader_of(count, size))
+        return syncs(accelerator, (piece for x, _ in loader for piece in x))
+
+    assert pieces(9) == [0, 0, 0, 1, 0, 0, 0, 1, 1]
+    with pytest.warns(UserWarning, match="had more blocks"):
+        pieces(5, size=5)
+    with pytest.warns(UserWarning, match="have not been applied"):
+        pieces(5, size=3)
