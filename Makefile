@@ -11,7 +11,7 @@ demo: $(READY)  ## Run the quickstart notebook in a real kernel, and show its ou
 
 test: $(READY)  ## Compiles first: where Python writes no bytecode, each process would do it again
 	$(BIN)/python -m compileall -q nbaccel
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadgroup $(ARGS)
 
 lab: $(READY)
 	$(BIN)/jupyter lab notebooks
@@ -24,9 +24,9 @@ check: $(READY)
 
 integration: $(VENV)/.integration  ## Needs Chromium, SLURM and micromamba: see .ci/run
 	.ci/xla-env
-	$(BIN)/pytest -n 2 --dist loadfile -m integration $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup -m integration $(ARGS)
 	NBACCEL_TEST_KERNEL_PYTHON=$(CURDIR)/.venv-xla/bin/python \
-		$(BIN)/pytest -n 2 --dist loadfile tests/magics tests/display -m 'not integration'
+		$(BIN)/pytest -n 2 --dist loadgroup tests/magics tests/display -m 'not integration'
 
 soak: $(READY)
 	NBACCEL_SOAK_ROUNDS=500 $(BIN)/pytest -s -m integration --timeout 3600 tests/faults/test_soak.py

@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -13,6 +14,33 @@ settings.load_profile("seeded")
 _config_home = tempfile.TemporaryDirectory()
 os.environ["XDG_CONFIG_HOME"] = _config_home.name
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+
+
+# The files of each of these folders share a kernel, so they run in order in one process.
+_SHARING = ("faults", "display", "magics", "launch", "libraries")
+# These share slow imports. A test file imports none of those as it is collected.
+_SHARING += ("bigmodel",)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports leave millions of objects, which every garbage collection would walk."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    if not config.pluginmanager.hasplugin("xdist"):
+        return
+    for item in items:
+        folder = item.path.parent.name
+        group = folder if folder in _SHARING else f"{folder}.{item.path.stem}"
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 def pytest_runtest_setup(item):

@@ -6,7 +6,6 @@ from functools import cache, partial
 import pytest
 import torch
 from click.testing import CliRunner
-from peft import LoraConfig, get_peft_model
 from torch import nn
 
 from nbaccel import ConfigError, estimate_memory, load_checkpoint_and_dispatch
@@ -52,6 +51,8 @@ def estimated(case):
     ],
 )
 def test_the_peak_is_within_a_tenth_of_a_real_step(case, task, precision):
+    from peft import LoraConfig, get_peft_model
+
     build, batch = CASES[case]
 
     def run():

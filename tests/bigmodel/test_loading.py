@@ -5,7 +5,6 @@ import warnings
 import pytest
 import torch
 from torch import nn
-from transformers import T5Config, T5ForConditionalGeneration
 
 from nbaccel import (
     ConfigError,
@@ -120,6 +119,8 @@ def test_a_resnet_runs_from_the_disk(tmp_path, dtype, offload_buffers):
 
 @pytest.mark.parametrize("has_accelerate", [True, False])
 def test_an_encoder_and_decoder_generate(tmp_path, monkeypatch, has_accelerate):
+    from transformers import T5Config, T5ForConditionalGeneration
+
     def build():
         sizes = {"d_model": 32, "d_ff": 32, "d_kv": 8, "num_layers": 2, "vocab_size": 64}
         return T5ForConditionalGeneration(T5Config(decoder_start_token_id=0, **sizes))

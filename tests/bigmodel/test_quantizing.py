@@ -3,9 +3,7 @@ import sys
 import psutil
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 from torch import nn
-from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 from nbaccel import (
     Accelerator,
@@ -18,9 +16,12 @@ from nbaccel import (
 from nbaccel._bigmodel.preparing import keeps_its_placement
 from tests.bigmodel.support import IDS, Net, empty, gpt2, llama, save, seeded
 
-pytest.importorskip("torchao", minversion="0.18")  # which the oldest torch cannot import
-
 each_width = pytest.mark.parametrize("quantization", ["int8", "int4"])
+
+
+@pytest.fixture(autouse=True, scope="module")
+def needs_torchao():
+    pytest.importorskip("torchao", minversion="0.18")  # which the oldest torch cannot import
 
 
 def stored_bytes(tensor):
@@ -30,6 +31,8 @@ def stored_bytes(tensor):
 
 
 def test_int8_is_torchaos_own(resident, file):
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
     model = load_checkpoint_and_dispatch(empty(), file, quantization="int8")
     quantize_(resident.blocks, Int8WeightOnlyConfig(set_inductor_config=False))
     assert torch.equal(model(IDS), resident(IDS))
@@ -84,6 +87,8 @@ def test_the_gradient_is_that_of_the_quantised_layer(tmp_path, quantization):
     ],
 )
 def test_lora_trains_on_top(tmp_path, build, quantization, place, dtype):
+    from peft import LoraConfig, get_peft_model
+
     file = save(seeded(build), tmp_path / "w.safetensors")
     model = load_checkpoint_and_dispatch(
         empty(build), file, place, offload_folder=tmp_path, dtype=dtype, quantization=quantization

@@ -1,3 +1,3 @@
-from tests.faults.conftest import kernel, on_ranks, shared_kernel
+from tests.faults.conftest import folders_kernel, kernel, on_ranks, shared_kernel
 
-__all__ = ["kernel", "on_ranks", "shared_kernel"]
+__all__ = ["folders_kernel", "kernel", "on_ranks", "shared_kernel"]

@@ -1,9 +1,10 @@
+import itertools
 import textwrap
 
 import pytest
 
 from tests.support import preamble
-from tests.support.kernel import Kernel
+from tests.support.fixtures import folders_kernel  # noqa: F401
 
 FIRST_CELL = "%load_ext nbaccel\n" + preamble.IMPORTS + preamble.TRAINING
 FIRST_CELL += """
@@ -23,11 +24,9 @@ def wait_for_file(name):
 
 
 @pytest.fixture(scope="module")
-def shared_kernel(tmp_path_factory):
-    kernel = Kernel(tmp_path_factory.mktemp("kernel"))
-    kernel.run(FIRST_CELL)
-    yield kernel
-    kernel.close()
+def shared_kernel(folders_kernel):  # noqa: F811
+    folders_kernel.run("%reset -f\n" + FIRST_CELL)
+    return folders_kernel
 
 
 @pytest.fixture
@@ -47,6 +46,13 @@ def as_launch(body, ranks=2):
 
 def as_cell(body, ranks=2):
     return f"%%distributed -n {ranks}\n{textwrap.dedent(body).strip()}"
+
+
+def in_turns(names, cases):
+    """Parametrizes a test that the supervisor decides: the launcher and the magic take turns."""
+    ways = itertools.cycle([as_launch, as_cell])
+    cases = [(next(ways), *(case if "," in names else [case])) for case in cases]
+    return pytest.mark.parametrize(f"on_ranks, {names}", cases, indirect=["on_ranks"])
 
 
 @pytest.fixture(params=[as_launch, as_cell], ids=["launcher", "magic"])

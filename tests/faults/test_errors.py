@@ -4,13 +4,15 @@ import re
 
 import pytest
 
+from tests.faults.conftest import in_turns
+
 
 def message(cell, kind):
     assert cell.error["ename"] == kind, cell.traceback
     return cell.error["evalue"]
 
 
-@pytest.mark.parametrize("culprit", [0, 2])
+@in_turns("culprit", [0, 2])
 def test_a_rank_that_raises_is_blamed_and_those_that_wait_are_not(kernel, on_ranks, culprit):
     body = f"""
         accelerator.wait_for_everyone()
@@ -37,8 +39,8 @@ def test_a_rank_that_raises_before_the_group_exists_frees_the_others(kernel, on_
     assert cell.text == ""
 
 
-@pytest.mark.parametrize(
-    ("cleanup", "other"),
+@in_turns(
+    "cleanup, other",
     [
         ("dist.barrier()", "accelerator.gather(torch.ones(1))"),
         ("accelerator.wait_for_everyone()", "accelerator.gather(torch.ones(1))"),
@@ -134,8 +136,8 @@ def test_a_death_is_explained(kernel, on_ranks, death, facts):
         assert fact in text
 
 
-@pytest.mark.parametrize(
-    ("leaving", "how"),
+@in_turns(
+    "leaving, how",
     [
         ("pass", "has finished"),
         ("sys.exit(0)", "sys.exit(0)"),
@@ -155,8 +157,8 @@ def test_a_rank_that_leaves_while_others_wait_is_named(kernel, on_ranks, leaving
     assert re.search(r"rank 0 +gather\(\) +Cell In\[\d+\], line 6", text)
 
 
-@pytest.mark.parametrize(
-    ("first", "second"),
+@in_turns(
+    "first, second",
     [
         ("accelerator.gather(t)", "accelerator.wait_for_everyone()"),
         ("accelerator.reduce(t)", "dist.all_reduce(t)"),
@@ -198,7 +200,7 @@ def test_the_same_call_from_different_lines_is_no_fault(kernel, on_ranks):
     assert kernel.run(on_ranks(body, 3)).stream().count("done") == 3
 
 
-@pytest.mark.parametrize("then", ["pass", "accelerator.wait_for_everyone()"])
+@in_turns("then", ["pass", "accelerator.wait_for_everyone()"])
 def test_uneven_steps_name_the_rank_that_ran_out(kernel, on_ranks, then):
     body = f"""
         model, optimizer = accelerator.prepare(*build(6)[:2])
@@ -238,9 +240,7 @@ def test_a_slow_rank_gets_a_note_and_no_error(kernel, on_ranks, tmp_path):
     assert cell.text.split() == ["7"]
 
 
-@pytest.mark.parametrize(
-    "flood", ["for n in range(200_000): print(n)", "print('0', 'x' * 10**7, 199_999)"]
-)
+@in_turns("flood", ["for n in range(200_000): print(n)", "print('0', 'x' * 10**7, 199_999)"])
 def test_a_flood_shows_its_start_and_end_and_is_kept_in_a_private_log(kernel, on_ranks, flood):
     cell = kernel.run(on_ranks(f"if rank() == 1:\n    {flood}"))
     assert len(cell.messages) < 500 and len(str(cell.messages)) < 500_000

@@ -199,7 +199,9 @@ def test_a_launch_listens_on_loopback_alone(kernel, on_ranks):
     assert set(text.split()) == {"127.0.0.1"}
 
 
-@pytest.mark.parametrize("method", ["forkserver", "spawn"])
+@pytest.mark.parametrize(
+    "method", ["forkserver", pytest.param("spawn", marks=pytest.mark.integration)]
+)
 def test_everything_dies_with_the_kernel(new_kernel, method):
     kernel = new_kernel(NBACCEL_START_METHOD=method)
     kernel.run(FIRST_CELL)

@@ -1,15 +1,17 @@
 import pytest
 
 from tests.support import preamble
-from tests.support.kernel import Kernel
+from tests.support.fixtures import folders_kernel  # noqa: F401
 
 
-# A spawned rank takes seconds to import torch, so most of those runs wait for `make integration`.
-@pytest.fixture(
-    scope="module", params=["forkserver", pytest.param("spawn", marks=pytest.mark.integration)]
-)
-def kernel(request, tmp_path_factory):
-    kernel = Kernel(tmp_path_factory.mktemp("kernel"), NBACCEL_START_METHOD=request.param)
-    kernel.run(preamble.IMPORTS + preamble.TRAINING)
-    yield kernel
-    kernel.close()
+@pytest.fixture(scope="module")
+def files_kernel(folders_kernel):  # noqa: F811
+    folders_kernel.run("%reset -f\n" + preamble.IMPORTS + preamble.TRAINING)
+    return folders_kernel
+
+
+@pytest.fixture
+def kernel(request, files_kernel):
+    method = getattr(request, "param", "forkserver")
+    files_kernel.run(f"os.environ['NBACCEL_START_METHOD'] = {method!r}")
+    return files_kernel

@@ -2,6 +2,7 @@
 
 import re
 
+from tests.launch.support import also_spawned
 from tests.support.kernel import wait_until
 
 
@@ -41,6 +42,7 @@ def test_the_label_follows_the_template(kernel):
     assert sorted(kernel.run(code).text.splitlines()) == ["<0> 0", "<1> 1"]
 
 
+@also_spawned
 def test_logging_warnings_c_and_subprocesses_are_shown(kernel):
     cell = kernel.run("""
         import ctypes, logging, subprocess, warnings
@@ -60,6 +62,7 @@ def test_logging_warnings_c_and_subprocesses_are_shown(kernel):
             assert re.search(rf"^\[rank {rank}\] .*{text} {rank}$", cell.text, re.MULTILINE), text
 
 
+@also_spawned
 def test_an_exception_shows_the_cells_lines_and_none_of_ours(kernel):
     kernel.run("""
         def inner(accelerator):

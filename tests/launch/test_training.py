@@ -9,6 +9,7 @@ import accelerate
 import pytest
 
 import nbaccel
+from tests.launch.support import also_spawned
 from tests.support import preamble
 
 TRAIN = """
@@ -27,7 +28,9 @@ def test_arguments_are_accelerates_in_its_order():
     assert ours == [*theirs, "kwargs", "results", "timeout"]
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize(
+    ("kernel", "ranks"), [("forkserver", 2), ("forkserver", 3), ("spawn", 2)], indirect=["kernel"]
+)
 def test_ranks_give_the_weights_of_one_process(kernel, ranks):
     kernel.run(TRAIN + f"model, optimizer = notebook_launcher(train, ({12 // ranks}, 3), {ranks})")
     assert kernel.value("distance(model, in_one_process(12, 3))") < 1e-5
@@ -40,13 +43,6 @@ def test_it_works_after_the_kernel_has_trained_with_threads_and_an_accelerator(k
     kernel.run(TRAIN + "torch.randn(512, 512) @ torch.randn(512, 512); alone, _ = train(12, 1)")
     kernel.run("model, _ = notebook_launcher(train, (6,), 2, kwargs={'epochs': 1})")
     assert kernel.value("distance(model, alone)") < 1e-5
-
-
-def test_spawned_ranks_train_alike(new_kernel):
-    kernel = new_kernel(NBACCEL_START_METHOD="spawn")
-    kernel.run(preamble.IMPORTS + preamble.TRAINING + TRAIN)
-    kernel.run("model, _ = notebook_launcher(train, (6, 2), 2)")
-    assert kernel.value("distance(model, in_one_process(12, 2))") < 1e-5
 
 
 def test_a_cpu_gets_one_rank_by_default_in_a_process_of_its_own(kernel):
@@ -75,6 +71,7 @@ def test_a_model_that_was_trained_and_not_returned_is_mentioned_once(kernel):
     assert kernel.value("distance(model, build(6)[0])") == 0
 
 
+@also_spawned
 def test_own_init_process_group_works_after_overwriting_the_port(kernel):
     kernel.run("""
         def tutorial():
@@ -143,7 +140,9 @@ SCRIPT += textwrap.dedent("""
 
 
 @pytest.mark.parametrize(
-    "runner", [[], ["-m", "IPython", "--colors=nocolor"]], ids=["python", "ipython"]
+    "runner",
+    [[], pytest.param(["-m", "IPython", "--colors=nocolor"], marks=pytest.mark.integration)],
+    ids=["python", "ipython"],
 )
 def test_a_script_needs_no_main_guard(tmp_path, runner):
     (tmp_path / "job.py").write_text(SCRIPT)

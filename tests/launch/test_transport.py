@@ -2,7 +2,10 @@
 
 import pytest
 
+from tests.launch.support import also_spawned
 
+
+@also_spawned
 def test_any_kind_of_callable_runs_with_what_it_uses(kernel):
     kernel.run("""
         import functools, json
@@ -42,6 +45,7 @@ def test_a_returned_instance_leaves_the_kernels_class_as_it_was(kernel):
     assert kernel.value("Scaled.value is method, Scaled().value(), back.value()") == (True, 2, 2)
 
 
+@also_spawned
 def test_a_cells_class_goes_through_plain_pickle_and_loader_workers(kernel):
     kernel.run("""
         import collections
@@ -89,6 +93,7 @@ def test_views_and_tied_weights_stay_one(kernel):
     assert kernel.value("tied2[0].weight is tied2[1].weight")
 
 
+@also_spawned
 def test_a_large_tensor_is_one_copy_and_a_ranks_writes_are_its_own(kernel):
     kernel.run("""
         import psutil
@@ -129,6 +134,7 @@ def test_every_kind_of_tensor_and_array_makes_the_round_trip(kernel):
     assert kernel.value("frame.equals(back[2])")
 
 
+@also_spawned
 def test_ranks_see_the_kernel_as_it_is_now(kernel):
     kernel.run("""
         import pathlib, random, numpy as np
@@ -253,6 +259,7 @@ def test_a_result_that_cannot_travel_does_not_cost_the_rest(kernel):
     assert kernel.value("type(result['model']) is Net")
 
 
+@also_spawned
 def test_files_left_open_are_flushed_and_exit_handlers_run(kernel):
     kernel.run("""
         import atexit, threading

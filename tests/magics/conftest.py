@@ -1,19 +1,11 @@
 import pytest
 
 from tests.support import preamble
-from tests.support.kernel import Kernel
-
-
-@pytest.fixture(scope="module")
-def shared_kernel(tmp_path_factory):
-    kernel = Kernel(tmp_path_factory.mktemp("kernel"))
-    kernel.run("%load_ext nbaccel")
-    yield kernel
-    kernel.close()
+from tests.support.fixtures import folders_kernel  # noqa: F401
 
 
 @pytest.fixture
-def kernel(shared_kernel):
+def kernel(folders_kernel):  # noqa: F811
     """With no ranks running, and no variables but the preamble's."""
-    shared_kernel.run("%nbaccel stop\n%reset -f\n" + preamble.IMPORTS + preamble.TRAINING)
-    return shared_kernel
+    folders_kernel.run("%nbaccel stop\n%reset -f\n" + preamble.IMPORTS + preamble.TRAINING)
+    return folders_kernel

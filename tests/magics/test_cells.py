@@ -168,9 +168,9 @@ def test_reloading_the_extension_keeps_the_ranks(kernel):
 @pytest.mark.parametrize(
     "command", ["start", "stop", "restart", "status", "config", "push", "pull", "stacks", "debug"]
 )
-def test_each_command_has_help(shared_kernel, command):
-    assert f"usage: %nbaccel {command}" in shared_kernel.run(f"%nbaccel {command} --help").text
-    assert f"usage: %nbaccel {command}" in shared_kernel.run(f"%nbaccel {command}?").text
+def test_each_command_has_help(folders_kernel, command):
+    assert f"usage: %nbaccel {command}" in folders_kernel.run(f"%nbaccel {command} --help").text
+    assert f"usage: %nbaccel {command}" in folders_kernel.run(f"%nbaccel {command}?").text
 
 
 def test_a_typo_gets_a_suggestion(kernel):

@@ -11,6 +11,15 @@ def rank():
     return int(os.environ["RANK"])
 """
 
+# For a kernel that many tests share: `%reset` collects garbage, and would walk all of torch.
+WARM_UP = """
+import gc, torch
+gc.disable()
+torch.optim.SGD([torch.ones(1)])
+gc.freeze()
+gc.enable()
+"""
+
 TRAINING = """
 class Net(nn.Module):
     def __init__(self):
