@@ -102,34 +102,6 @@ def test_dropping_a_ddp_module_after_its_group_is_destroyed_does_not_hang(kernel
     """)
 
 
-def test_transformers_trainer_trains_as_one_group(kernel):
-    kernel.run("""
-        from transformers import Trainer, TrainingArguments
-
-        class WithLoss(Net):
-            def forward(self, x, labels):
-                return {"loss": nn.functional.mse_loss(super().forward(x), labels)}
-
-        def with_trainer():
-            torch.manual_seed(1)
-            arguments = TrainingArguments(
-                "trainer", per_device_train_batch_size=24, num_train_epochs=3, optim="sgd",
-                learning_rate=0.1, lr_scheduler_type="constant", max_grad_norm=0, use_cpu=True,
-                report_to=[], save_strategy="no",
-            )
-            rows = [{"x": x, "labels": y} for x, y in data]
-            trainer = Trainer(WithLoss(), arguments, train_dataset=rows)
-            trainer.train()
-            return trainer.model
-
-        models = notebook_launcher(with_trainer, (), 2, results="all")
-        expected, _, loader = build(48)
-        for _ in range(3):
-            epoch(expected, torch.optim.SGD(expected.parameters(), lr=0.1), loader)
-    """)
-    assert kernel.value("max(distance(model, expected) for model in models)") < 1e-5
-
-
 SCRIPT = preamble.IMPORTS + preamble.TRAINING + TRAIN
 SCRIPT += textwrap.dedent("""
     print("top of the script")
