@@ -5,6 +5,7 @@ A file may have `patch(module)`, which a rank calls once it has imported one of 
 """
 
 import sys
+import warnings
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -32,7 +33,16 @@ def _file(package: str) -> ModuleType:
 
 
 def patch(module: ModuleType) -> None:
-    _file(module.__name__.partition(".")[0]).patch(module)
+    package = module.__name__.partition(".")[0]
+    try:
+        _file(package).patch(module)
+    except (AttributeError, ImportError, KeyError) as error:
+        # Not an error, since the ranks may have no use for what the kernel has imported.
+        warnings.warn(
+            f"nbaccel does not know this version of {package} ({error!r}). Its logs may not be "
+            "charted, and you must see to it that it trains on all the ranks.",
+            stacklevel=1,
+        )
 
 
 def reduce(value: Any, ranks: int | None) -> Any:

@@ -4,13 +4,15 @@ import itertools
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 import cloudpickle
-from torch.distributed import Store
 
 from nbaccel.errors import TransferError
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,7 @@ class Kernel:
 
     request: Callable[[bytes], bytes]
     """Takes bytes to `respond`, and returns its answer."""
-    store: Callable[[], Store]
+    store: Callable[[], "Store"]
     """Connects to the store that the kernel hosts."""
 
 

@@ -41,7 +41,8 @@ def main(descriptor: int, launcher: int, path: list[str], modules: set[str]) -> 
             del sys.modules[name]  # the script has its own module of that name
     failed_ranks: list[int] = []
     _monitor_once_torch_is_imported(channel, failed_ranks)
-    libraries.install()
+    if os.environ["WORLD_SIZE"] != "1":  # Alone, a script may have Lightning start the others.
+        libraries.install()
     process, pid = int(os.environ["RANK"]), os.getpid()
 
     def run(rank: int) -> None:
