@@ -14,6 +14,7 @@ settings.load_profile("seeded")
 _config_home = tempfile.TemporaryDirectory()
 os.environ["XDG_CONFIG_HOME"] = _config_home.name
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer
 
 
 # The files of each of these folders share a kernel, so they run in order in one process.

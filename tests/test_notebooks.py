@@ -29,3 +29,18 @@ def test_the_language_model_improves_and_generates(new_kernel):
         again = kernel.value(f"{model}.eval()(held_out, labels=held_out).loss.exp().item()")
         assert again == pytest.approx(kernel.value(reported), rel=1e-3)
     assert len(kernel.value("sample")) > len("A class definition") + 20
+
+
+@pytest.mark.integration
+@pytest.mark.timeout(1200)
+def test_the_trainer_teaches_a_pretrained_model_topics(new_kernel):
+    notebooks.run(kernel := new_kernel(), "finetune_with_trainer.ipynb")
+    before, after = kernel.value("float(before), float(after)")
+    assert before < 0.6 and after > 0.8
+    # Measured again, in the kernel.
+    kernel.run("""
+        held_out = data["test"][:]
+        batch = tokenizer.pad({"input_ids": held_out["input_ids"]}, return_tensors="pt")
+        right = tuned.eval()(**batch).logits.argmax(1) == torch.tensor(held_out["label"])
+    """)
+    assert kernel.value("right.double().mean().item()") == pytest.approx(after)

@@ -7,7 +7,7 @@ from tests.support.kernel import Kernel
 @pytest.fixture(scope="package")
 def kernel(tmp_path_factory):
     """One for all the files: these libraries take long to import."""
-    quiet = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DS_ACCELERATOR": "cpu"}
+    quiet = {"HF_HUB_OFFLINE": "1", "DS_ACCELERATOR": "cpu"}
     kernel = Kernel(tmp_path_factory.mktemp("libraries"), NBACCEL_CPU="1", **quiet)
     kernel.run(preamble.IMPORTS + preamble.TRAINING + "%load_ext nbaccel")
     yield kernel

@@ -68,6 +68,17 @@ def test_its_errors_reach_the_rank_and_it_comes_home_as_itself(kernel):
     assert cell.error["ename"] == "DeadlockError"
 
 
+def test_a_trial_that_a_rank_prunes_is_pruned(kernel):
+    kernel.run("""
+        def prune(trial):
+            trial.report(trial.suggest_int("n", 7, 7), 0)
+            raise optuna.TrialPruned
+
+        (study := new_study()).optimize(lambda trial: notebook_launcher(prune, (trial,)), 1)
+    """)
+    assert kernel.value("study.trials[0].state.name, study.trials[0].value") == ("PRUNED", 7)
+
+
 def test_cells_share_a_trial_that_was_asked_for(kernel):
     kernel.run("study = new_study()\ntrial = study.ask()\n%nbaccel start -n 2")
     for _ in range(2):
