@@ -63,7 +63,7 @@ _OF_MODULES = {
     "Pass a `DeepSpeedPlugin` to `Accelerator`, and `prepare` does the rest. The plugin in force "
     "is `accelerator.deepspeed_plugin`, and its config is `deepspeed_config`.": """
         deepspeed_required DeepSpeedEngineWrapper DeepSpeedOptimizerWrapper
-        DeepSpeedSchedulerWrapper get_active_deepspeed_plugin HfDeepSpeedConfig
+        DeepSpeedSchedulerWrapper HfDeepSpeedConfig
         map_pytorch_optim_to_deepspeed""",
     "Use `deepspeed.zero.GatheredParameters`, or `accelerator.get_state_dict(model)`.": """
         GatheredParameters""",
@@ -131,8 +131,7 @@ _OF_OBJECTS = {
     'Ask whether `mixed_precision == "fp8"`, which always uses torchao.': """
         delayed_fp8_autocast fp8_backend fp8_enabled has_fp8_handler""",
     "Use `accelerator.deepspeed_plugin`, whose config is `deepspeed_config`.": """
-        deepspeed_config deepspeed_engine_wrapped deepspeed_plugins get_deepspeed_plugin
-        select_deepspeed_plugin""",
+        deepspeed_config deepspeed_engine_wrapped""",
     "LOMO is not supported. Use `backward` with another optimizer, and FSDP or DeepSpeed to save "
     "memory.": "has_lomo_optimizer lomo_backward",
     "Make the last forward and backward pass outside `no_sync`, or use `accumulate`.": """

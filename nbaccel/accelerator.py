@@ -75,6 +75,8 @@ class Accelerator(Process):
         kwargs_handlers: Options for DDP, autocast, loss scaling, the process group and profiling.
         dynamo_backend: Compile models with this back end of `torch.compile`.
         dynamo_plugin: The same, in more detail.
+        deepspeed_plugins: A `DeepSpeedPlugin` for each name, as for a student and its teacher.
+            `state.select_deepspeed_plugin(name)` chooses the one that `prepare` uses.
         step_scheduler_once_per_update: In a loader's loop, advance a prepared scheduler once for
             each update, and not once for each rank.
         restore_loader_position: If false, `load_state` leaves loaders as they are, as Accelerate's
@@ -102,6 +104,7 @@ class Accelerator(Process):
         kwargs_handlers: Sequence[object] | None = None,
         dynamo_backend: Any = None,
         dynamo_plugin: Any = None,
+        deepspeed_plugins: Any = None,
         step_scheduler_once_per_update: bool = False,
         restore_loader_position: bool | None = None,
         **unsupported: Any,
@@ -128,7 +131,7 @@ class Accelerator(Process):
         rendezvous.enrol(communicator)
         super().__init__(communicator, kind.distributed_type(communicator))
         self._handlers = arguments.for_ranks(self._handlers, self.num_processes)
-        plugin = deepspeed_plugin if fsdp_plugin is None else fsdp_plugin
+        plugin = next((given[name] for name in arguments.PLUGINS if given[name] is not None), None)
         self._strategy = kind(
             Context(settings, communicator, self._handlers, plugin, dynamo_plugin)
         )

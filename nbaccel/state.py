@@ -3,6 +3,7 @@
 import functools
 import threading
 import weakref
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from nbaccel._engine.process import Process
 from nbaccel._engine.strategy import Strategy
 from nbaccel._runtime import devices
 from nbaccel._strategies import registry
+from nbaccel.errors import ConfigError
 from nbaccel.utils import DistributedType, InitProcessGroupKwargs
 
 __all__ = ["AcceleratorState", "DistributedType", "GradientState", "PartialState", "is_initialized"]
@@ -111,9 +113,11 @@ class AcceleratorState(PartialState):
     mixed_precision: str
     fsdp_plugin: Any = None
     deepspeed_plugin: Any = None
+    deepspeed_plugins: Mapping[str, Any] | None = None
     dynamo_plugin: Any = None
     parallelism_config: None = None
     device_mesh: None = None
+    _strategy: Callable[[], Any]
 
     def __init__(self, mixed_precision: str | None = None, cpu: bool = False) -> None:
         if _newest.state is not None and mixed_precision is None and not cpu:
@@ -134,8 +138,34 @@ class AcceleratorState(PartialState):
             # A strategy that completes the user's plugin, or builds one, keeps it as `plugin`.
             plugin = getattr(strategy, "plugin", strategy.context.plugin)
             setattr(state, f"{strategy.settings.strategy}_plugin", plugin)
+        state.deepspeed_plugins = getattr(strategy, "plugins", None)
+        state._strategy = weakref.ref(strategy)
         _newest.state, _newest.accumulation = state, weakref.ref(accumulation)
         return state
+
+    def get_deepspeed_plugin(self, name: str) -> Any:
+        """One of the `deepspeed_plugins` that the `Accelerator` was given.
+
+        Args:
+            name: Its key there.
+
+        Returns:
+            The plugin, with the config that is in force.
+        """
+        if name not in (plugins := self.deepspeed_plugins or {}):
+            raise ConfigError(f"deepspeed_plugins has no {name!r}. It has {list(plugins)}.")
+        return plugins[name]
+
+    def select_deepspeed_plugin(self, name: str) -> None:
+        """Use another of `deepspeed_plugins` for the models that are built and prepared next.
+
+        Args:
+            name: Its key there. At first, the first one is in use.
+        """
+        plugin = self.get_deepspeed_plugin(name)
+        if (strategy := self._strategy()) is not None:
+            strategy.select(name)
+        self.deepspeed_plugin = plugin
 
     @property
     def is_fsdp2(self) -> bool:

@@ -18,7 +18,8 @@ from nbaccel._engine.options import (
 )
 from nbaccel.errors import ConfigError
 
-_ABSENT = ("megatron_lm_plugin", "torch_tp_plugin", "parallelism_config", "deepspeed_plugins")
+_ABSENT = ("megatron_lm_plugin", "torch_tp_plugin", "parallelism_config")
+PLUGINS = ("fsdp_plugin", "deepspeed_plugin", "deepspeed_plugins")
 _OF_LOADERS = [field.name for field in dataclasses.fields(DataLoaderConfiguration)]
 
 
@@ -88,9 +89,9 @@ def settings(given: Mapping[str, Any], plugin: GradientAccumulationPlugin) -> Se
             "adjust_scheduler=False is not supported. To step a scheduler at every batch, pass "
             "step_scheduler_with_optimizer=False."
         )
-    chosen = [name for name in ("fsdp", "deepspeed") if given[f"{name}_plugin"] is not None]
+    chosen = [name for name in PLUGINS if given[name] is not None]
     if len(chosen) > 1:
-        raise ConfigError("Give fsdp_plugin or deepspeed_plugin, not both.")
+        raise ConfigError(f"Give {chosen[0]} or {chosen[1]}, not both.")
     backend = given["dynamo_backend"]
     if backend is not None and given["dynamo_plugin"] is not None:
         raise ConfigError("Give dynamo_backend or dynamo_plugin, not both.")
@@ -102,7 +103,7 @@ def settings(given: Mapping[str, Any], plugin: GradientAccumulationPlugin) -> Se
         mixed_precision=_plain(given["mixed_precision"]),
         cpu=given["cpu"] or None,
         gradient_accumulation_steps=steps if plugin.num_steps is None else plugin.num_steps,
-        strategy=next(iter(chosen), None),
+        strategy=chosen[0].partition("_")[0] if chosen else None,
         dynamo_config=None if backend is None else {"dynamo_backend": _plain(backend)},
     )
 

@@ -50,6 +50,9 @@ from nbaccel._runtime.rng import set_seed as set_seed
 from nbaccel._strategies.deepspeed.plugin import DeepSpeedPlugin as DeepSpeedPlugin
 from nbaccel._strategies.deepspeed.plugin import DummyOptim as DummyOptim
 from nbaccel._strategies.deepspeed.plugin import DummyScheduler as DummyScheduler
+from nbaccel._strategies.deepspeed.plugin import (
+    get_active_deepspeed_plugin as get_active_deepspeed_plugin,
+)
 from nbaccel._strategies.fsdp.plugin import (
     FullyShardedDataParallelPlugin as FullyShardedDataParallelPlugin,
 )

@@ -1,5 +1,8 @@
 """What only DeepSpeed does, with the real library. It is slow to load, so ranks are shared."""
 
+import os
+from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 
 import pytest
@@ -14,7 +17,7 @@ from nbaccel import (
     load_checkpoint_in_model,
     notebook_launcher,
 )
-from nbaccel.utils import DummyOptim, DummyScheduler
+from nbaccel.utils import DummyOptim, DummyScheduler, get_active_deepspeed_plugin
 from tests.strategies import loops, support, xla
 from tests.strategies.support import MAX_NORM, assert_same_weights, plain_training
 
@@ -111,6 +114,30 @@ def beside_a_frozen_model(stage, folder):
         return reference(support.dataset().tensors[0]), reference.head.weight.numel(), reference
 
 
+def with_a_teacher(stage, folder):
+    theirs = {"zero_optimization": {"stage": 4 - stage}, "train_micro_batch_size_per_gpu": 1}
+    plugins = {"student": zero(stage)["deepspeed_plugin"], "teacher": DeepSpeedPlugin(theirs)}
+    training = loops.Training(cpu=True, deepspeed_plugins=plugins)
+    state = training.accelerator.state
+    with pytest.raises(ConfigError, match=r"no 'tutor'. It has \['student', 'teacher'\]"):
+        state.select_deepspeed_plugin("tutor")
+    state.select_deepspeed_plugin("teacher")
+    assert get_active_deepspeed_plugin(state).zero_stage == 4 - stage
+    if stage != 2:
+        integration = import_module("transformers.integrations.deepspeed")
+        assert integration.is_deepspeed_zero3_enabled() == (stage == 1)
+    teacher = training.accelerator.prepare(support.build(seed=3).eval())
+    training.loss = partial(distilled, training.model, teacher)
+    sharded = [model.head.weight.numel() == 0 for model in (training.model, teacher)]
+    return training.run().weights(), sharded
+
+
+def distilled(student, teacher, words, _labels):
+    with torch.no_grad():
+        targets = teacher(words).softmax(1)
+    return cross_entropy(student(words), targets)
+
+
 def loaded_from_a_file(stage, folder):
     training = loops.Training(support.build(seed=7), **zero(stage))
     training.model(support.dataset().tensors[0])  # Stage 3 then has small weights gathered.
@@ -169,6 +196,7 @@ CASES = (
     *(from_the_json, scheduled_by_a_callable, after_a_failed_window, through_a_method),
     *(with_state_from_before, compiled, batch_norm_in_bf16, beside_a_frozen_model, refusals),
     *(loaded_from_a_file, loaded_from_a_state_dict, with_idle_groups, timed_in_bf16),
+    with_a_teacher,
 )
 
 
@@ -228,6 +256,69 @@ def test_a_model_without_an_optimizer_runs_and_stage_three_shards_it(results, st
     torch.testing.assert_close(predictions, expected(support.dataset().tensors[0]))
     assert_same_weights(returned.state_dict(), expected, tolerance=0)
     assert (held == 0) == (stage == 3)
+
+
+def test_a_student_and_its_teacher_each_have_their_own_stage(results, stage):
+    alone = loops.Training(cpu=True)
+    alone.loss = partial(distilled, alone.model, support.build(seed=3))
+    weights, sharded = results["with_a_teacher", stage]
+    assert_same_weights(weights, alone.run().accelerator.unwrap_model(alone.model))
+    assert sharded == [stage == 3, stage == 1]
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.skipif(
+    not os.path.exists("/usr/include/libaio.h"), reason="needs libaio-dev, and minutes to compile"
+)
+def test_weights_and_state_in_files_train_save_and_resume(tmp_path):
+    where = {"device": "nvme", "nvme_path": str(tmp_path / "swap")}
+    sharding = {
+        "offload_optimizer": where,
+        "offload_param": {**where, "max_in_cpu": 0, "buffer_size": 4096, "buffer_count": 30},
+        "stage": 3,
+        "stage3_param_persistence_threshold": 20,
+        "sub_group_size": 500,
+    }
+    plugin = DeepSpeedPlugin({"zero_optimization": sharding, "aio": {"block_size": 512}})
+    options = {"cpu": True, "deepspeed_plugin": plugin}
+
+    def run():
+        Accelerator(**options)
+        for name in ("optimizer_utils", "partitioned_param_swapper"):
+            # It would keep in memory whatever is under a megabyte.
+            import_module(f"deepspeed.runtime.swap_tensor.{name}").MIN_AIO_BYTES = 0
+        found = loops.train_and_save(tmp_path, **options)
+        again = loops.Training(support.build(seed=7), **options).run(1)
+        frozen = again.accelerator.prepare(support.build(seed=3))
+        found["files"] = {path.name.partition("-")[0] for path in tmp_path.rglob("*.swp")}
+        found["resumed"] = loops.resume(tmp_path / "halfway", **options)
+        for left_out in ("offload_optimizer", "offload_param"):
+            only = {key: value for key, value in sharding.items() if key != left_out}
+            plugin = DeepSpeedPlugin({"zero_optimization": only, "aio": {"block_size": 512}})
+            found[left_out] = loops.resume(tmp_path / "halfway", cpu=True, deepspeed_plugin=plugin)
+        stepped = loops.Training(support.build(seed=7), **options).run(1)
+        stepped.accelerator.load_state(tmp_path / "halfway")
+        found["rewound"] = stepped.run(1).weights()
+        found["uneven"], found["bf16"] = loops.uneven_steps(**options), loops.in_bf16(**options)
+        found["in memory"] = loops.uneven_steps(**zero(3)), loops.in_bf16(**zero(3))
+        return found, frozen, again.run(1).weights()
+
+    found, frozen, beside = notebook_launcher(run, num_processes=2)
+    expected, optimizer, norms = plain_training()
+    assert "exp_avg" in found["files"] and any("param" in name for name in found["files"])
+    assert_same_weights(found["model"].state_dict(), expected)
+    for case in ("weights", "resumed", "rewound", "offload_optimizer", "offload_param"):
+        assert_same_weights(found[case], expected)
+    assert found["norms"] == pytest.approx(list(map(float, norms)), rel=1e-4)
+    torch.testing.assert_close(
+        found["optimizer"].state_dict()["state"], optimizer.state_dict()["state"], atol=1e-5, rtol=0
+    )
+    assert_same_weights(frozen.state_dict(), support.build(seed=3), tolerance=0)
+    assert_same_weights(beside, plain_training(model=support.build(seed=7))[0])
+    uneven, in_bf16 = found["in memory"]
+    torch.testing.assert_close(found["uneven"], uneven)
+    assert_same_weights(found["bf16"]["model"].state_dict(), in_bf16["model"], 1e-2)
+    assert not list((tmp_path / "swap").iterdir())
 
 
 def test_the_plugin_shows_the_config_in_force(results, stage):

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from nbaccel import Accelerator, ConfigError, DeepSpeedPlugin
+from nbaccel import Accelerator, ConfigError, DeepSpeedPlugin, RankError, notebook_launcher
 from nbaccel._config.resolve import resolve
 from nbaccel._strategies.deepspeed import config
 from nbaccel.utils import DummyOptim, DummyScheduler
@@ -65,6 +65,25 @@ def test_what_only_the_json_says_becomes_a_setting():
     assert (settings.mixed_precision, settings.gradient_accumulation_steps) == ("bf16", 3)
 
 
+def test_what_one_of_several_plugins_says_holds_for_all():
+    plugins = {
+        "teacher": DeepSpeedPlugin({"bf16": {"enabled": True}}),
+        "student": DeepSpeedPlugin(gradient_accumulation_steps=3),
+    }
+    configs, settings = config.begin_all(plugins, resolve())
+    assert (settings.mixed_precision, settings.gradient_accumulation_steps) == ("bf16", 3)
+    assert configs["student"].get("bf16.enabled") is True
+    plugins["third"] = DeepSpeedPlugin({"fp16": {"enabled": True}})
+    with pytest.raises(ConfigError, match=r"mixed_precision.*'teacher': 'bf16', 'third': 'fp16'"):
+        config.begin_all(plugins, resolve())
+
+
+def test_no_mixed_precision_from_the_launcher_conflicts_with_the_json():
+    plugin = DeepSpeedPlugin({"bf16": {"enabled": True}})
+    with pytest.raises(RankError, match="mixed_precision='no' makes it False"):
+        notebook_launcher(lambda: Accelerator(deepspeed_plugin=plugin), mixed_precision="no")
+
+
 def test_offloading_weights_below_stage_three_warns():
     with pytest.warns(UserWarning, match="offload_param_device has no effect"):
         found = complete(deepspeed_config={"zero_stage": 2, "offload_param_device": "cpu"})
@@ -98,7 +117,8 @@ def test_every_conflict_is_named():
         ({"plugin": {"zero_stage": 4}}, "zero_stage"),
         ({"values": {"bf16": {"enabled": True}}, "mixed_precision": "no"}, "'no' makes it False"),
         ({"values": {"gradient_accumulation_steps": 2}, "gradient_accumulation_steps": 1}, "is 2"),
-        ({"plugin": {"offload_optimizer_device": "nvme"}}, "not supported"),
+        ({"plugin": {"offload_optimizer_device": "nvme"}}, "needs zero_stage=3"),
+        ({"plugin": {"offload_param_device": "nvme", "zero_stage": 3}}, "offload_param_nvme_path"),
         ({"values": "absent.json"}, "absent.json cannot be read"),
     ],
 )

@@ -89,6 +89,11 @@ class Config:
             elif value == AUTO:
                 yield prefix + key
 
+    def on_nvme(self) -> list[str]:
+        """The paths of the sections that offload to files."""
+        sections = f"{_ZERO}.offload_optimizer", f"{_ZERO}.offload_param"
+        return [section for section in sections if self.get(f"{section}.device") == "nvme"]
+
     @property
     def stage(self) -> int:
         return int(self.get(_PATHS["zero_stage"]))
@@ -150,6 +155,24 @@ def begin(plugin: DeepSpeedPlugin, settings: Settings) -> tuple[Config, Settings
     return config, replace(settings, mixed_precision=precision, gradient_accumulation_steps=steps)
 
 
+def begin_all(
+    plugins: Mapping[str, DeepSpeedPlugin], settings: Settings
+) -> tuple[dict[str, Config], Settings]:
+    """`begin` for each plugin. What one says of precision or accumulation holds for all."""
+    begun = {name: begin(plugin, settings) for name, plugin in plugins.items()}
+    if len(begun) == 1:
+        [(name, (config, settings))] = begun.items()
+        return {name: config}, settings
+    for option in ("mixed_precision", "gradient_accumulation_steps"):
+        said = {name: getattr(own, option) for name, (_, own) in begun.items()}
+        said = {name: value for name, value in said.items() if value != getattr(settings, option)}
+        if len(set(said.values())) > 1:
+            raise ConfigError(f"The DeepSpeed plugins must agree on {option}, but have {said}.")
+        for value in set(said.values()):
+            settings = replace(settings, **{option: value})
+    return {name: begin(plugin, settings)[0] for name, plugin in plugins.items()}, settings
+
+
 def check(config: Config) -> None:
     kinds: dict[str, tuple[str, Callable[[Any], bool]]] = {
         _PATHS["zero_stage"]: ("0, 1, 2 or 3", lambda v: type(v) is int and 0 <= v <= 3),
@@ -169,9 +192,14 @@ def check(config: Config) -> None:
     for path, advice in _UNSUPPORTED.items():
         if config.get(path):
             raise ConfigError(f"In DeepSpeed's config, {path} is not supported.{advice}")
-    for name in ("offload_optimizer_device", "offload_param_device"):
-        if config.get(_PATHS[name]) == "nvme":
-            raise ConfigError(f"{name}='nvme' is not supported. Offload to 'cpu'.")
+    for section in config.on_nvme():
+        name = section.partition(".")[2]
+        if config.stage < 3:
+            raise ConfigError(f"{name}_device='nvme' needs zero_stage=3. Or offload to 'cpu'.")
+        if config.get(f"{section}.nvme_path") in (None, "", "none", AUTO):
+            raise ConfigError(f"{name}_device='nvme' needs a folder: give {name}_nvme_path.")
+        if config.get(f"{section}.pipeline_read") or config.get(f"{section}.pipeline_write"):
+            raise ConfigError(f"{section}: pipeline_read and pipeline_write are not supported.")
     if config.stage < 2 and config.get("data_types.grad_accum_dtype") == "fp32":
         raise ConfigError("data_types.grad_accum_dtype is supported from zero_stage 2 on.")
 

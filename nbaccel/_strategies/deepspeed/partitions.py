@@ -1,6 +1,6 @@
 """Shows ZeRO's flat partitions as the weights and optimizer state of one plain process.
 
-Every use of DeepSpeed's inner layout is here.
+Every use of DeepSpeed's inner layout is here, or for its files in `nvme`.
 """
 
 import copy
@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from nbaccel._runtime import torch_compat
 from nbaccel._strategies import shards
+from nbaccel._strategies.deepspeed import nvme
 from nbaccel._strategies.sharding import load_in_place
 from nbaccel._strategies.shards import Index, Shards, Stored
 from nbaccel._strategies.state import ModelState, OptimizerState, parameter_numbers
@@ -52,11 +53,13 @@ class Piece:
 class Layout:
     """Where one rank's part of each parameter is."""
 
-    def __init__(self, engine: Any, rank: int) -> None:
-        self.engine, self._rank = engine, rank
+    def __init__(self, engine: Any, rank: int, folders: object) -> None:
+        """`folders` hold what is offloaded to files, for as long as they are kept."""
+        self.engine, self._rank, self._folders = engine, rank, folders
         self.masters: dict[Tensor, Piece] = {}
         """The fp32 weights that the optimizer updates."""
         zero = engine.optimizer
+        self.swapped = nvme.SwappedState(zero)
         for group, parameters in enumerate(getattr(zero, "bit16_groups", ())):
             for parameter in parameters:
                 self.masters[parameter] = _fragment(
@@ -77,20 +80,23 @@ class Layout:
         """The weights that the model computes with."""
         if not is_partitioned(parameter):
             return parameter.detach()  # type: ignore[no-any-return]
-        return self._even_share(parameter, parameter.ds_tensor, 0).of(parameter.ds_tensor)
+        return self._shares(parameter)[0]
+
+    def _shares(self, parameter: Any) -> list[Shards]:
+        return [self._even_share(parameter, p, 0).of(p) for p in nvme.partitions_of(parameter)]
 
     def exact(self, parameter: Tensor) -> Shards | Tensor:
         """The weights in their best precision."""
         piece = self.masters.get(parameter)
         if piece is None or piece.flat.dtype == parameter.dtype:
             return self.working(parameter)
-        return piece.of(piece.flat)
+        return piece.of(self.swapped.values(piece.flat))
 
     def write(self, values: Stored, parameter: Tensor) -> None:
         """Change every copy of `parameter`: the next step overwrites the others from the master."""
         if piece := self.masters.get(parameter):
-            values.fill(piece.of(piece.flat))
-        if isinstance(share := self.working(parameter), Shards):
+            values.fill(piece.of(self.swapped.values(piece.flat)))
+        for share in self._shares(parameter) if is_partitioned(parameter) else ():
             values.fill(share)
         if parameter.shape == values.shape:  # Under stage 3, small weights stay gathered.
             values.copy_to(parameter.detach())
@@ -179,7 +185,7 @@ class ZeroModelState(ModelState):
 class ZeroOptimizerState(OptimizerState):
     def __init__(self, optimizer: Optimizer, layout: Layout, groups: list[Group]) -> None:
         super().__init__(optimizer)
-        self._masters, self.groups = layout.masters, groups
+        self._masters, self._swapped, self.groups = layout.masters, layout.swapped, groups
         self.parameters = [parameter for _, parameters in groups for parameter in parameters]
 
     def shapes(self) -> list[list[Index]]:
@@ -191,7 +197,9 @@ class ZeroOptimizerState(OptimizerState):
             piece = self._masters.get(parameter)
             if piece and (moments := self.optimizer.state.get(piece.flat)):
                 state[number] = {
-                    key: piece.of(value) if getattr(value, "ndim", 0) else copy.deepcopy(value)
+                    key: piece.of(self._swapped.values(value))
+                    if getattr(value, "ndim", 0)
+                    else copy.deepcopy(value)
                     for key, value in moments.items()
                 }
         numbers = iter(range(len(self.parameters)))
@@ -209,15 +217,20 @@ class ZeroOptimizerState(OptimizerState):
             if (piece := self._masters.get(parameter)) and saved["state"].get(number):
                 by_flat[piece.flat].append((piece, saved["state"][number]))
         self.optimizer.state.clear()
+        self._swapped.forget_moments()
         for flat, parts in by_flat.items():
-            # A scalar's moments would look like its count of steps.
-            widest, example = max(parts, key=lambda part: len(part[0].shape))
-            for key, value in example.items():
-                if not isinstance(value, Stored):
-                    self.optimizer.state[flat][key] = value
-                elif key == "step" or value.shape != widest.shape:
-                    self.optimizer.state[flat][key] = value.read()
-                else:
-                    moment = self.optimizer.state[flat][key] = torch.zeros_like(flat)
-                    for piece, moments in parts:
-                        moments[key].fill(piece.of(moment))
+            with self._swapped.in_memory(flat):
+                self._put_moments(flat, parts)
+
+    def _put_moments(self, flat: Tensor, parts: list[tuple[Piece, dict[str, Any]]]) -> None:
+        # A scalar's moments would look like its count of steps.
+        widest, example = max(parts, key=lambda part: len(part[0].shape))
+        for key, value in example.items():
+            if not isinstance(value, Stored):
+                self.optimizer.state[flat][key] = value
+            elif key == "step" or value.shape != widest.shape:
+                self.optimizer.state[flat][key] = value.read()
+            else:
+                moment = self.optimizer.state[flat][key] = torch.zeros_like(flat)
+                for piece, moments in parts:
+                    moments[key].fill(piece.of(moment))

@@ -39,11 +39,13 @@ class DeepSpeedPlugin:
     is_train_batch_min: bool = True
     """Has no effect: nothing that DeepSpeed computes here depends on the size of a batch."""
     offload_optimizer_device: str | None = None
-    """`"cpu"` or `"none"`."""
+    """`"cpu"`, `"none"`, or for stage 3 `"nvme"`."""
     offload_param_device: str | None = None
-    """`"cpu"` or `"none"`, for stage 3."""
+    """`"cpu"`, `"nvme"` or `"none"`, for stage 3."""
     offload_optimizer_nvme_path: str | None = None
+    """The folder in which `"nvme"` keeps the optimizer's state."""
     offload_param_nvme_path: str | None = None
+    """The folder in which `"nvme"` keeps the weights."""
     zero3_init_flag: bool | None = None
     """Under stage 3, transformers' `from_pretrained` shards a model as it builds it. On by
     default, if there are several ranks."""
@@ -102,6 +104,35 @@ def announce(config: dict[str, Any]) -> Any:
     announcement = import_module(_TRANSFORMERS).HfDeepSpeedConfig(config)
     _announced = weakref.ref(announcement)
     return announcement
+
+
+def get_active_deepspeed_plugin(state: Any) -> DeepSpeedPlugin:
+    """The plugin that `prepare` would use now.
+
+    Args:
+        state: An `Accelerator`'s `state`.
+
+    Returns:
+        Its `deepspeed_plugin`.
+    """
+    if not isinstance(plugin := state.deepspeed_plugin, DeepSpeedPlugin):
+        raise ConfigError("This Accelerator does not use DeepSpeed: pass it a deepspeed_plugin.")
+    return plugin
+
+
+def by_name(given: object) -> dict[str, DeepSpeedPlugin]:
+    """The plugins in an `Accelerator`'s argument, which may be one, a dict of them or `None`."""
+    plugins = given if isinstance(given, Mapping) else {"default": given or DeepSpeedPlugin()}
+    if not plugins:
+        raise ConfigError("deepspeed_plugins is empty. Give a DeepSpeedPlugin for each name.")
+    for plugin in plugins.values():
+        if not isinstance(plugin, DeepSpeedPlugin):
+            kind = type(plugin)
+            raise ConfigError(
+                f"deepspeed_plugin is a {kind.__module__}.{kind.__name__}. "
+                "Give a DeepSpeedPlugin, imported from nbaccel, or a dict of them by name."
+            )
+    return dict(plugins)
 
 
 def read(source: Any) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from nbaccel._engine.precision import Precision
 from nbaccel._engine.strategy import Context, Parts
 from nbaccel._runtime import torch_compat, wrappers
 from nbaccel._strategies import unsharding
-from nbaccel._strategies.deepspeed import config, partitions
+from nbaccel._strategies.deepspeed import config, nvme, partitions
 from nbaccel._strategies.deepspeed.optimizer import (
     ONE_OPTIMIZER,
     SelfStepping,
@@ -32,12 +32,14 @@ from nbaccel._strategies.deepspeed.plugin import (
     DummyOptim,
     DummyScheduler,
     announce,
+    by_name,
 )
 from nbaccel._strategies.sharding import Sharding, around_forward, has_statistics
 from nbaccel.errors import ConfigError
 
 # On flat partitions these would run, and compute something else.
 _NEED_SHAPES = ("Adafactor", "Muon", "LBFGS", "SparseAdam")
+_OF_TRAINING = ("optimizer", "scheduler", "train_batch_size", "train_micro_batch_size_per_gpu")
 _LATER_ATTRIBUTES = ("ds_", "applied_pre_backward", "_original_parameters", "_external_params")
 
 
@@ -67,23 +69,21 @@ class DeepSpeed(Sharding):
     kind = DistributedType.DEEPSPEED
 
     def __init__(self, context: Context) -> None:
-        if not isinstance(context.plugin, DeepSpeedPlugin | None):
-            kind = type(context.plugin)
-            raise ConfigError(
-                f"deepspeed_plugin is a {kind.__module__}.{kind.__name__}. "
-                "Give one DeepSpeedPlugin, imported from nbaccel."
-            )
-        given = context.plugin or DeepSpeedPlugin()
-        self._config, settings = config.begin(given, context.settings)
-        self._section = {**settings.deepspeed_config, **given.section()}
-        self.plugin = replace(given, hf_ds_config=None, zero_stage=self._config.stage)
-        self.plugin.hf_ds_config = given.hf_ds_config
-        self.plugin.deepspeed_config = self._config.values
+        self._given = by_name(context.plugin)
+        self._configs, settings = config.begin_all(self._given, context.settings)
+        self.plugins = {name: _in_force(self._given[name], c) for name, c in self._configs.items()}
         super().__init__(replace(context, settings=settings))
         self.precision = _Precision(settings.mixed_precision, self.device, context.handlers)
         self.precision.scaler = None
         self._optimizer: ZeroOptimizer | None = None
         self._library = self._import()
+        self.select(next(iter(self.plugins)))
+
+    def select(self, name: str) -> None:
+        """Build and prepare models as the plugin of this `name` says, from now on."""
+        self.plugin, self._config = self.plugins[name], self._configs[name]
+        self._section = {**self.settings.deepspeed_config, **self._given[name].section()}
+        self._announcement = None
         self.plugin.zero3_init_flag = self._config.stage == 3 and self._wants_early_shards()
         if self.plugin.zero3_init_flag:
             self._shard_while_building()
@@ -97,6 +97,11 @@ class DeepSpeed(Sharding):
         library = import_module("deepspeed")
         # On a CPU it would spend minutes compiling a shared-memory stand-in for gloo.
         library.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        uses_files = any(each.on_nvme() for each in self._configs.values())
+        if uses_files and not library.ops.__compatible_ops__.get("async_io"):
+            raise ConfigError(
+                "NVMe offload needs libaio and a C++ compiler: apt-get install libaio-dev g++"
+            )
         return library
 
     def _wants_early_shards(self) -> bool:
@@ -106,6 +111,9 @@ class DeepSpeed(Sharding):
             obstacle = "needs transformers: pip install transformers"
         elif self.device.index not in (None, int(os.environ.get("LOCAL_RANK", "0"))):
             obstacle = "needs rank N on GPU N: use CUDA_VISIBLE_DEVICES, and no share_gpus."
+        elif "zero_optimization.offload_param" in self._config.on_nvme():
+            # DeepSpeed would empty the folder at each `from_pretrained`.
+            obstacle = "is not supported with offload_param_device='nvme'."
         if (asked := self._section.get("zero3_init_flag")) is None:
             return not obstacle and self.communicator.topology.world_size > 1
         if asked and obstacle:
@@ -124,9 +132,7 @@ class DeepSpeed(Sharding):
     def _without_training(self) -> config.Config:
         values = self._config.copy().values
         values.get("zero_optimization", {}).pop("offload_optimizer", None)
-        return config.Config(
-            {k: v for k, v in values.items() if k not in ("optimizer", "scheduler")}
-        )
+        return config.Config({k: v for k, v in values.items() if k not in _OF_TRAINING})
 
     def prepare(self, parts: Parts) -> Parts:
         trained = self._trained_model(parts)
@@ -223,13 +229,14 @@ class DeepSpeed(Sharding):
                 for norm in filter(has_statistics, model.modules()):
                     norm.to(self.precision.dtype)
             route = _ThroughEngine(model, self.precision)
+            folders = nvme.own_folders(config.Config(final))
             route.engine = self._library.initialize(model=model, config=final, **arguments)[0]
             if self.precision.dtype is not None:
                 # Inside the engine, which turns off any autocast that it finds around it.
                 around_forward(model, self.precision.autocast)
             if chosen.stage == 3:
                 around_forward(model, partial(as_local_rank, self.device))
-            layout = partitions.Layout(route.engine, me.rank)
+            layout = partitions.Layout(route.engine, me.rank, folders)
             layout.take_over_loading(model)
             view = vars(model)["_nbaccel_state"] = partitions.ZeroModelState(model, layout, dtypes)
         for name, parameter in model.named_parameters():
@@ -300,6 +307,12 @@ class DeepSpeed(Sharding):
     def clear(self) -> None:
         super().clear()
         self._optimizer = None
+
+
+def _in_force(given: DeepSpeedPlugin, chosen: config.Config) -> DeepSpeedPlugin:
+    plugin = replace(given, hf_ds_config=None, zero_stage=chosen.stage)
+    plugin.hf_ds_config, plugin.deepspeed_config = given.hf_ds_config, chosen.values
+    return plugin
 
 
 def _groups(optimizer: Any) -> list[partitions.Group]:
