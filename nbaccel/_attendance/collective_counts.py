@@ -69,7 +69,7 @@ def of_training() -> Counts:
 
 
 def of_all_groups() -> Counts:
-    each = {group.group_name: _count(group) for group in groups.live()}
+    each: Counts = {group.group_name: _count(group) for group in groups.live()}
     return {**each, **of_training(), _MADE: dist.get_pg_count()}
 
 

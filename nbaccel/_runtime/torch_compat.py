@@ -219,7 +219,7 @@ def assumed_devices() -> dict[str, int]:
 
 # Tensors
 
-TorchDispatchMode = _global("torch.utils._python_dispatch:TorchDispatchMode")
+TorchDispatchMode: Any = _global("torch.utils._python_dispatch:TorchDispatchMode")
 FakeTensorMode = _global("torch._subclasses.fake_tensor:FakeTensorMode")
 no_torch_function = _global("torch._C:_disabled_torch_function_impl")
 wrapper_subclass = _global("torch:Tensor._make_wrapper_subclass")
