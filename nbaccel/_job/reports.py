@@ -209,7 +209,8 @@ class _Rendering:
 def extend(error: E, text: str) -> E:
     """Add a paragraph to the error's message."""
     message = f"{error}\n{text}".strip()
-    if not isinstance(error, RankError) or error.args == (str(error),):
+    original = error.original if isinstance(error, RankError) else None
+    if original is None or error.args is not original.args:
         error.args = (message,)  # Otherwise they are those of the rank's exception.
     if isinstance(error, RankError):
         error._nbaccel_message = message
