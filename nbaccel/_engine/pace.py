@@ -61,6 +61,8 @@ class Pace:
     _habit: _Habit = _Habit.UNKNOWN
     _only_calls: int = 0
     """How many loops in a row were left straight after their first call."""
+    _has_followed: bool = False
+    """Whether it has followed two updates of one loop, which no per-epoch scheduler does."""
 
     def steps(self, make_up: Callable[[int], None]) -> int:
         """For this call. `make_up` may be called later with more."""
@@ -86,6 +88,7 @@ class Pace:
         if self._habit is _Habit.FOLLOWS and not has_sat_out:
             if has_trained or here.current:
                 # Even in no loop: behind a prefetcher, or as `itertools.cycle` replays a pass.
+                self._has_followed |= has_trained and bool(fed) and trained.keys() >= set(fed)
                 self._doubt_first_call([loop for loop in fed if loop not in trained], paced)
                 return paced
         elif is_in_loop and has_sat_out and self._habit is _Habit.NOW_AND_THEN:
@@ -138,7 +141,7 @@ class Pace:
             if self._only_calls > 1:
                 warn(_ONLY_CALL)
 
-        if not begun or paced == 1:
+        if not begun or paced == 1 or self._has_followed:
             self._only_calls = 0
             return
         for loop in begun:

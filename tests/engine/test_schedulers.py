@@ -178,3 +178,19 @@ def test_a_call_after_several_updates_is_an_epochs_unless_the_loop_goes_on():
             return after_break, advance(is_left=False)
 
     assert on_ranks(2, run) == [(3, 6)] * 2
+
+
+def test_epochs_that_a_step_limit_cuts_to_one_update_do_not_put_a_habit_in_doubt():
+    def run():
+        warnings.filterwarnings("error", "scheduler.step")
+        _, optimizer, scheduler, loader = prepared(counter)
+        updates = 0
+        for _ in range(4):
+            for _ in loader:
+                optimizer.step()
+                scheduler.step()
+                if (updates := updates + 1) >= 3:
+                    break
+        return scheduler.last_epoch
+
+    assert on_ranks(2, run) == [2 * 6] * 2
