@@ -3,13 +3,14 @@
 import heapq
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from numbers import Integral
 from types import FrameType
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch import Tensor
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from nbaccel._data import randomness
 from nbaccel._data.warn import warn
@@ -22,6 +23,12 @@ _WARNING = (
     "0's are ever seen. Have it give every rank the whole dataset, or mark it as divided by giving "
     "it the attributes `rank` and `num_replicas`."
 )
+_DIFFERENT = (
+    "The ranks' datasets differ in {}. `prepare` divides one dataset among the ranks, so samples "
+    "are lost or repeated. Give every rank the same samples in the same order, and seed any split "
+    "or shuffle alike. If each rank is to keep its own, do not prepare this loader."
+)
+_SAMPLES_COMPARED = 3
 _COUNTS_RANKS = ("get_world_size", "num_processes")
 _READS_VARIABLE = ("__getitem__", "get", "getenv")
 _FILE_OF_TORCHS_LOADER = DataLoader.__init__.__code__.co_filename
@@ -67,6 +74,53 @@ class Overlap:
         if is_all or len(first) * len(second) >= _EXPECTED_OVERLAP * self._samples:
             self.is_settled = True
             warn(_WARNING.format("This loader's sampler gives ranks 0 and 1 different samples."))
+
+
+def landmarks(dataset: Any, samples: int | None) -> dict[str, Any]:
+    """What shows which samples a map-style `dataset` has, without loading one.
+
+    Their numbers are left out: ranks may make up or augment theirs at random, which does no harm.
+    """
+    found = {"length": samples, "first samples": _first_texts(dataset, samples)}
+    for part in randomness.parts(dataset):
+        kind = type(part).__name__
+        found |= {f"{kind}.{name}": _first_texts(v, samples) for name, v in vars(part).items()}
+        if isinstance(part, Subset):
+            found[f"{kind}.indices"] = [str(i) for i in islice(part.indices, _SAMPLES_COMPARED)]
+        elif isinstance(part, TensorDataset):
+            found[f"{kind}.tensors"] = [_first_texts(each, samples) for each in part.tensors]
+    return found
+
+
+def _first_texts(held: Any, samples: int | None) -> list[Any]:
+    """Those in the first entries of `held`, if it has one for each sample, or where it starts."""
+    library = type(held).__module__.partition(".")[0]
+    if isinstance(held, Tensor):
+        return [held.storage_offset()] if type(held) is Tensor and not held.is_sparse else []
+    if library == "datasets" and hasattr(held, "with_format") and hasattr(held, "select"):
+        return _texts(held.with_format("arrow")[:_SAMPLES_COMPARED].to_pylist())
+    if library == "pandas" and hasattr(held, "iloc") and len(held) == samples:
+        first = held.head(_SAMPLES_COMPARED)
+        return [*map(str, first.index), *_texts(first.to_numpy().tolist())]
+    is_list = type(held) in (list, tuple) and len(held) == samples
+    return _texts(held[:_SAMPLES_COMPARED]) if is_list else []
+
+
+def _texts(value: Any, depth: int = 3) -> list[str]:
+    if isinstance(value, str | os.PathLike):
+        return [os.path.basename(value)[:100]]  # Machines may keep one file in different folders.
+    inner = value.values() if type(value) is dict else value if type(value) in (list, tuple) else ()
+    return [text for each in islice(inner, 20 * bool(depth)) for text in _texts(each, depth - 1)]
+
+
+def compare_datasets(mine: Sequence[dict[str, Any]], communicator: Communicator, call: str) -> None:
+    """Warn if the `landmarks` of each rank's datasets are not those of rank 0's."""
+    first, *others = communicator.exchange(call, mine)
+    for theirs in (each for each in others if len(each) == len(first)):
+        for one, other in zip(first, theirs, strict=True):
+            if names := [name for name in one if name in other and one[name] != other[name]]:
+                warn(_DIFFERENT.format(names[0]))
+                return
 
 
 def compare_streams(dataset: Any, communicator: Communicator, call: str) -> None:

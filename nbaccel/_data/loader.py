@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from nbaccel._data import loops
+from nbaccel._data import divided, loops
 from nbaccel._data.options import DataLoaderConfiguration
 from nbaccel._data.passes import Passes
 from nbaccel._data.reading import Reader
@@ -84,6 +84,12 @@ def identity(loader: Any) -> object:
     if not isinstance(loader, PreparedLoader):
         raise ConfigError(f"loader= takes a prepared DataLoader, not a {type(loader).__name__}.")
     return loader._passes.identity
+
+
+def compare_datasets(loaders: Iterable[PreparedLoader], communicator: Communicator) -> None:
+    """Every rank calls this. A pass in order cannot, since one rank may take it alone."""
+    landmarks = [loader._passes.reader.landmarks for loader in loaders]
+    divided.compare_datasets(landmarks, communicator, "prepare()")
 
 
 def without_first(loader: PreparedLoader, steps: int) -> Iterable[Any]:

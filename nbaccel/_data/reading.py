@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, islice, pairwise
 from typing import Any
 
@@ -71,6 +72,12 @@ class Reader:
     def is_divided(self) -> bool:
         return self._divider is not None
 
+    @cached_property
+    def landmarks(self) -> dict[str, Any]:
+        """Those of a dataset that must be the same on all ranks."""
+        dataset, is_shared = self.loader.dataset, self.rules.ranks > 1 and not self.streams
+        return divided.landmarks(dataset, length_of(dataset)) if is_shared else {}
+
     @property
     def interleaved(self) -> bool:
         return isinstance(self._divider, DistributedSampler)
@@ -115,7 +122,7 @@ class Reader:
     def _indexed(self, start: Start) -> Iterator[tuple[Any, Step]]:
         sampler, samples = self._sampler(start), length_of(self.loader.dataset)
         if self._divider is None:
-            drawn = order.shared(sampler, start.seed, self.communicator, samples)
+            drawn = order.shared(sampler, start.seed, self.communicator, samples, self.landmarks)
         else:
             drawn = _lazily(lambda: order.drawn(sampler, start.seed))
         if self.loader.batch_sampler is None:

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from torch.utils.weak import WeakIdKeyDictionary
 
 from nbaccel._bigmodel.preparing import keeps_its_placement
-from nbaccel._data.loader import PreparedLoader
+from nbaccel._data.loader import PreparedLoader, compare_datasets
 from nbaccel._data.options import DataLoaderConfiguration
 from nbaccel._engine import models
 from nbaccel._engine.optimizer import PreparedOptimizer
@@ -64,6 +64,8 @@ class Preparer:
             given = {role: [value for value, _ in each.values()] for role, each in new.items()}
             place = all(place for _, place in new["models"].values())
             self._prepare_parts(given["models"], given["optimizers"], given["schedulers"], place)
+        if new["models"]:  # For a model, all ranks are here.
+            compare_datasets(self.training.loaders, self.training.communicator)
         return [value if (done := self.prepared(value)) is None else done for value in values]
 
     def prepared(self, value: Any) -> Any:

@@ -383,3 +383,42 @@ def test_a_dataset_may_fill_one_buffer_again_and_again():
     assert run(None) == [expected] * 2
     for rank, results in enumerate(on_ranks(2, lambda: run(True) + run(False))):
         assert results == [expected[rank::2]] * 4
+
+
+class Holds(torch.utils.data.Dataset):
+    def __init__(self, held):
+        self.held = held
+
+    def __len__(self):
+        return len(self.held)
+
+    def __getitem__(self, index):
+        return index
+
+
+def test_datasets_that_differ_between_ranks_are_warned_of():
+    def run():
+        import pandas as pd
+
+        rank, names = Accelerator().process_index, [f"{n}.png" for n in range(8)]
+
+        def warned(dataset, shuffle=False):
+            accelerator = Accelerator()
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                loader = accelerator.prepare(DataLoader(dataset, 2, shuffle))
+                list(loader) if shuffle else accelerator.prepare(torch.nn.Linear(1, 1))
+            return [str(each.message).split(". ")[0].split(" in ")[1] for each in caught]
+
+        torch.manual_seed(rank)
+        assert warned(TensorDataset(torch.randn(8))) == []
+        assert warned(Holds([(f"/disk{rank}/{n}", random.random()) for n in names]), True) == []
+        assert warned(Holds(pd.DataFrame({"file": names, "noise": rank}))) == []
+        assert warned(range(4 + rank)) == ["length"]
+        assert warned(names[rank::2]) == ["first samples"]
+        assert warned(Holds([{"file": n} for n in names][rank::2]), True) == ["Holds.held"]
+        assert warned(Holds(pd.DataFrame({"x": range(8)})[rank::2])) == ["Holds.held"]
+        assert warned(TensorDataset(torch.ones(8).chunk(2)[rank])) == ["TensorDataset.tensors"]
+        assert warned(torch.utils.data.random_split(range(99), [90, 9])[0]) == ["Subset.indices"]
+
+    on_ranks(2, run)
