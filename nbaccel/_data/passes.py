@@ -224,7 +224,16 @@ class Passes:
             "generators": self._states(),
             "pass": position and position.state_dict(self.reader),
             "lead": self._least_lead(),
+            "read_ahead": self._is_read_ahead(),
         }
+
+    def _is_read_ahead(self) -> bool:
+        """Whether the latest pass trains at all but its first batches, or is another thread's."""
+        if self.loop is None:
+            return False
+        uses = self.loop.trained
+        is_steady = uses.latest - uses.first + 1 == uses.batches > 1
+        return self.loop is self._home.elsewhere or (is_steady and self._least_lead() != 1)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._epochs.forget_calls()
@@ -234,6 +243,12 @@ class Passes:
                 f"The checkpoint was saved in the middle of an epoch, and {doubt}. Some samples "
                 "of that epoch may be missed or repeated. Resume with the same loader and ranks, "
                 "or from a checkpoint saved between epochs."
+            )
+        if self._position is not None and state.get("read_ahead"):
+            warn(
+                "The checkpoint was saved in a loop that seemed to read its loader ahead, as a "
+                "prefetcher does. The batches that it had read and not trained on count as done, "
+                "and will be missed. Loop over the prepared loader itself, or save between epochs."
             )
 
     def _restore(self, state: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from nbaccel import Accelerator, DataLoaderConfiguration
 from tests.data.support import Rows, Stream, ids
+from tests.engine.loop_shapes import prefetched
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -43,6 +44,12 @@ def test_a_loop_that_always_takes_two_batches_is_not_taken_for_one_that_skips(tm
 
     whole = run(tmp_path, save_at=1, wrap=second_of_each_pair)
     assert run(tmp_path, wrap=second_of_each_pair) == whole[1:]
+
+
+def test_batches_that_a_prefetcher_held_at_the_save_are_said_to_be_missed(tmp_path):
+    run(tmp_path, save_at=2, wrap=prefetched)
+    with pytest.warns(UserWarning, match="as a prefetcher does.*will be missed"):
+        assert run(tmp_path, wrap=prefetched)[:3] == [3, 4, 5]
 
 
 @pytest.mark.parametrize("done", [2, 6])
