@@ -11,7 +11,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, Literal
 
@@ -354,6 +354,8 @@ def _parts(value: Any) -> dict[Step, Any] | None:
         return {("item", name): _elements_of(column) for name, column in value.items()}
     elif is_a(value, "torch.optim", "Optimizer"):
         return {("field", name): getattr(value, name) for name in ("param_groups", "state")}
+    elif is_dataclass(kind) and "__slots__" in vars(kind) and not has_own_state(kind):
+        parts = {("field", each.name): getattr(value, each.name) for each in fields(kind)}
     elif not (is_plain(value) or _is_layer(value)):
         return None
     attributes = getattr(value, "__dict__", {}) if kind.__dictoffset__ else {}

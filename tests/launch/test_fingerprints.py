@@ -97,6 +97,14 @@ def test_a_copy_follows_any_edits_and_keeps_its_own_to_other_parts(first, second
 @dataclasses.dataclass(slots=True)
 class Slotted:
     k: int = 1
+    j: int = 1
+
+
+def test_a_dataclass_with_slots_is_merged_by_field():
+    ours, theirs = Slotted(), Slotted(j=3)
+    before, ours.k = take(ours), 2
+    follow(before, ours, theirs)
+    assert theirs == Slotted(2, 3)
 
 
 def ring():

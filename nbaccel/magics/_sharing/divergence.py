@@ -114,8 +114,9 @@ class Divergence:
         if kept:
             yield (
                 f"This cell used the kernel's {_listed(kept)}, which the ranks have changed since. "
-                f"They keep their changes. `%nbaccel pull {' '.join(kept)}` brings theirs here, "
-                f"and `%nbaccel push {' '.join(kept)}` replaces theirs."
+                "Theirs holds there, except for parts to which the kernel gives new content. "
+                f"`%nbaccel pull {' '.join(kept)}` brings theirs here, and "
+                f"`%nbaccel push {' '.join(kept)}` replaces theirs."
             )
         if replaced:
             yield (
