@@ -204,6 +204,17 @@ def file_time(module: ModuleType) -> int:
 _imported: dict[str, Imported] = {}
 
 
+class _Importing(ModuleSpec):
+    """The spec of a module whose import began unseen, until `importlib` marks it as ended."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "_initializing" and not value:
+            object.__setattr__(self, "__class__", ModuleSpec)
+            if isinstance(module := sys.modules.get(self.name), ModuleType):
+                _imported[self.name] = Imported(module)
+
+
 def own_modules() -> dict[str, Imported]:
     own = inventory.take().own
     for name in {**_imported, **own}:
@@ -211,6 +222,10 @@ def own_modules() -> dict[str, Imported]:
         known = _imported.get(name)
         if name not in own or not issubclass(type(module), ModuleType):
             _imported.pop(name, None)
+        elif getattr(module.__spec__, "_initializing", False):
+            # It has imported nbaccel, and the rest of its file has yet to run.
+            if type(module.__spec__) is ModuleSpec:
+                module.__spec__.__class__ = _Importing
         elif known is None or known.module is not module or known.spec is not module.__spec__:
             _imported[name] = Imported(module)
             _imported[name].look_back()

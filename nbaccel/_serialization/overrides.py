@@ -53,7 +53,7 @@ def _pickled_changes(
     }
     private = {p for p in changed if any(way == "attr" and key[0] == "_" for way, key in p)}
     # A module that has loaded a model or opened a connection must do all of that in each rank.
-    if not all(changed[path] is _REMOVED or _is_plain_data(changed[path]) for path in private):
+    if not all(changed[path] is _REMOVED or is_plain_data(changed[path]) for path in private):
         changed = {path: value for path, value in changed.items() if path not in private}
     pickled: dict[Path, bytes | None] = {}
     for path, value in changed.items():
@@ -70,10 +70,17 @@ def _pickled_changes(
     return pickled
 
 
-def _is_plain_data(value: Any, depth: int = 10) -> bool:
+def inside(
+    values: Mapping[Place, bytes | None], module: str, name: str
+) -> dict[Place, bytes | None]:
+    """Those of `values` that change the module's attribute `name`, or a part of it."""
+    return {at: data for at, data in values.items() if (at[0], at[1][0][1]) == (module, name)}
+
+
+def is_plain_data(value: Any, depth: int = 10) -> bool:
     if type(value) in (dict, list, tuple, set) and depth:
         parts = [*value, *value.values()] if type(value) is dict else value
-        return all(_is_plain_data(part, depth - 1) for part in parts)
+        return all(is_plain_data(part, depth - 1) for part in parts)
     return bool(imports.show(value))
 
 

@@ -21,14 +21,14 @@ _ABSENT = object()
 class OwnModules:
     def __init__(self, speaks: bool) -> None:
         self._speaks = speaks
-        self._wanted: Mapping[Place, bytes | None] = {}
+        self.wanted: Mapping[Place, bytes | None] = {}
         self._applied: dict[Place, tuple[bytes | None, Any]] = {}
         """Each override, and the value that it has replaced."""
         self._checked: set[str] = set()
 
     def follow(self, overrides: Overrides, reloaded: Collection[str] = ()) -> None:
         """Take the kernel's changes. `reloaded` are the modules that it has reloaded."""
-        self._wanted = overrides.values
+        self.wanted = overrides.values
         for name in overrides.unsure.keys() - self._checked if self._speaks else ():
             self._checked.add(name)
             if name not in sys.modules:
@@ -42,6 +42,11 @@ class OwnModules:
         """Reload the modules whose files have been edited."""
         if hosting.sources_read and self._reload(()):
             self._apply()
+
+    def is_current(self, name: str) -> bool:
+        """Whether the module has been imported, from its file as that is now."""
+        _, time = hosting.sources_read.get(name, ("", None))
+        return name in sys.modules and imports.file_time(sys.modules[name]) == time
 
     def _reload(self, also: Collection[str]) -> bool:
         read = {
@@ -73,11 +78,11 @@ class OwnModules:
 
     def _apply(self) -> None:
         for place, (data, replaced) in reversed(list(self._applied.items())):
-            if self._wanted.get(place, _ABSENT) != data:
+            if self.wanted.get(place, _ABSENT) != data:
                 del self._applied[place]
                 with suppress(Exception):
                     _put(sys.modules[place[0]], place[1], replaced)
-        for (name, path), data in self._wanted.items():
+        for (name, path), data in self.wanted.items():
             if (name, path) in self._applied:
                 continue
             try:

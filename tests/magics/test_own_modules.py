@@ -30,6 +30,8 @@ def kernel(tmp_path_factory):
     (folder / "early.py").write_text("K = 1\nHALF = K / 2\nOPT = {'k': 1}\nclass C: size = 1")
     kernel = Kernel(folder)
     kernel.run("import early\nearly.K = early.HALF = early.OPT['k'] = early.C.size = early.NEW = 5")
+    (folder / "first.py").write_text(f"import nbaccel\n{SETTINGS}\nHALF = A / 2")
+    kernel.run("import first\nfirst.HALF = 3")
     kernel.run(preamble.IMPORTS + "import importlib\n%load_ext nbaccel")
     yield kernel
     kernel.close()
@@ -50,6 +52,11 @@ def test_a_module_imported_before_nbaccel_is_compared_with_its_files_literals(ke
     kernel.run("early.HALF = 7")
     look = "early.K, early.HALF, early.OPT, early.C.size, early.NEW"
     assert everywhere(kernel, look) == (5, 7, {"k": 5}, 5, 5)
+
+
+def test_a_module_that_is_the_first_to_import_nbaccel_is_seen_when_it_has_run(kernel):
+    (kernel.cwd / "first.py").write_text(f"import nbaccel\n{SETTINGS}\nHALF = A / 2\nB = 9")
+    assert everywhere(kernel, "first.HALF, first.B, first.WHO is None") == (3, 9, False)
 
 
 def test_whatever_has_changed_since_the_import_is_sent(kernel):
@@ -85,6 +92,20 @@ def test_an_assignment_outlives_an_edit_and_is_undone_by_a_reload(kernel):
     assert everywhere(kernel, "knobs.K, knobs.J") == (5, 22)
     kernel.run("importlib.reload(knobs)")
     assert everywhere(kernel, "knobs.K, knobs.J") == (22, 22)
+
+
+def test_a_kernels_cell_is_told_once_that_the_ranks_have_changed_a_setting(kernel):
+    (kernel.cwd / "progress.py").write_text("STEP, SEEN, LR, BEST = 0, [], 1, float('nan')")
+    kernel.run("import progress\n%nbaccel start -n 2")
+    kernel.run("%%distributed\nprogress.STEP = 50; progress.SEEN.append(1)")
+    assert kernel.run("progress.LR = 2; progress.BEST;").text == ""
+    reset = "progress.STEP = 0; progress.SEEN.clear()"
+    seen, step = kernel.run(reset).text.splitlines()
+    assert "`progress.SEEN`" in seen and "`progress.STEP`, and the ranks have another" in step
+    assert kernel.run(reset).text == ""
+    assert kernel.on_ranks("progress.STEP, progress.LR") == [(50, 2)] * 2
+    (kernel.cwd / "progress.py").write_text("BEST = 3")
+    assert kernel.run("importlib.reload(progress); progress.BEST;").text == ""
 
 
 def test_an_edit_reaches_modules_that_only_the_ranks_have_imported(kernel):

@@ -12,12 +12,13 @@ from nbaccel._driver.foreground import Foreground, attend
 from nbaccel._driver.workers import WorkerGroup
 from nbaccel._job import reports
 from nbaccel.errors import ConfigError, NbaccelError, RankError
-from nbaccel.magics._sharing import activity, names, whereabouts
+from nbaccel.magics._sharing import activity, modules, names, whereabouts
 from nbaccel.magics._sharing.changes import ChangeSender
 from nbaccel.magics._sharing.delivery import VariableSender
 from nbaccel.magics._sharing.divergence import Divergence
 from nbaccel.magics._sharing.tracking import Sharing
 from nbaccel.magics._tasks import receiving
+from nbaccel.magics._tasks.merging import CompareSettings
 
 
 class Exchange:
@@ -26,6 +27,7 @@ class Exchange:
         self._group, self._activity = group, activity.of(shell)
         self._sender = VariableSender(self.sharing, group.shared, group.world_size)
         self._changes, self._divergence = ChangeSender(self._sender), Divergence(self._sender)
+        self._settings = modules.Settings()
         self._seen_activity = -1
         self._used_in_kernel: set[str] = set()
         self._failed_in_ranks = False
@@ -43,6 +45,7 @@ class Exchange:
         """Bring up to date all that a cell can reach."""
         self.sharing.lasting |= usage.later
         self._divergence.compared.clear()
+        self._settings.compared.clear()
         self._sender.deliver(cell, ranks, usage.reads, usage.guessed, usage.writes)
         # A library may call a function, such as a hook, that no variable leads to.
         roots = usage.reads | usage.guessed | (self._used_in_kernel & self.sharing.lasting)
@@ -107,11 +110,15 @@ class Exchange:
         if name and name not in self.sharing.namespace:
             notes += filter(None, [whereabouts.for_kernel(name, self._names_in_ranks())])
         self._failed_in_ranks = False
-        questions = self._divergence.to_compare(used, self._group.free_ranks)
-        if questions and not isinstance(error, KeyboardInterrupt):
+        questions = self._divergence.to_compare(used, ranks := self._group.free_ranks)
+        evaluated = map(self.sharing.namespace.get, usage.evaluates)
+        settings = self._settings.used(evaluated, usage.attributes)
+        if (questions or settings) and not isinstance(error, KeyboardInterrupt):
             # The next %%distributed cell reports a rank that has died.
             with suppress(NbaccelError, KeyboardInterrupt), attend(self._group) as cell:
                 notes += self._divergence.stale_reads(cell.run(questions))
+                asked = dict.fromkeys(ranks if settings else (), CompareSettings(settings))
+                notes += self._settings.notes(cell.run(asked).values())
         for note in notes:
             surface.current().note(note)
         self.sharing.after_cell(usage.surely_writes if error is None else ())

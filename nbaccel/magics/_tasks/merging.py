@@ -11,7 +11,7 @@ from typing import Any, Literal
 import torch
 
 from nbaccel._runtime import recovery, sources, torch_compat, wrappers
-from nbaccel._serialization import edits, fingerprints, functions
+from nbaccel._serialization import edits, fingerprints, functions, overrides
 from nbaccel._serialization.fingerprints import ATOMS, Action, Path
 from nbaccel._serialization.payload import Payload
 from nbaccel._worker.rank import Rank
@@ -216,3 +216,26 @@ class Compare:
                 else:
                     answers[name] = _records.summary(value)
         return answers
+
+
+@dataclass(frozen=True)
+class CompareSettings:
+    """Say which of these attributes of the user's modules have other values in the rank.
+
+    With each come the kernel's changes to it that the rank has had.
+    """
+
+    values: Mapping[tuple[str, str], Any]
+
+    def run(self, rank: Rank, /) -> dict[tuple[str, str], Mapping[overrides.Place, bytes | None]]:
+        def differs(own: Any, kernels: Any) -> bool:
+            return not overrides.is_plain_data(own) or (
+                own != kernels and repr(own) != repr(kernels)
+            )
+
+        return {
+            (module, name): overrides.inside(rank.modules.wanted, module, name)
+            for (module, name), value in self.values.items()
+            if rank.modules.is_current(module)
+            and differs(vars(sys.modules[module]).get(name), value)
+        }
