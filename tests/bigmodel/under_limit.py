@@ -1,6 +1,7 @@
 """Runs a model under a memory limit that the system enforces, with the default budget."""
 
 import argparse
+import gc
 import json
 import resource
 from pathlib import Path
@@ -44,6 +45,7 @@ def main():
     x = torch.randn(4, args.width)
     expected = write(args.folder, args.layers, args.width, x)
     load("disk")(x)  # Whatever is imported or started on first use is not the model's.
+    gc.collect()  # Garbage that is freed later would add to the room.
     taken = psutil.Process().memory_info().data
     limit = args.total * MIB if args.total else taken + args.above_imports * MIB
     resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))

@@ -1,5 +1,6 @@
 """What nbaccel relies on in each private name of torch, and that it uses them in one place."""
 
+import abc
 import ast
 import copy
 import ctypes
@@ -435,7 +436,7 @@ def private_names_of_torch():
     )
     mentioned = re.findall(r"""(?<=[.:"])_[a-zA-Z]\w*""", COMPAT.read_text())
     names = {*mentioned, *(name for sample in samples for name in dir(sample))}
-    return {name for name in names if re.match("_[a-zA-Z]", name)}
+    return {name for name in names - {*dir(abc.ABC)} if re.match("_[a-zA-Z]", name)}  # Python's
 
 
 def private_uses(source, known):
