@@ -57,11 +57,14 @@ class _Axis:
         if rough <= max(abs(self.low) * 1e-14, 1e-300):
             return sorted({self.low, self.high})
         power = 10.0 ** math.floor(math.log10(rough))
-        gap = max(smallest, next(power * m for m in (1, 2, 5, 10, 20) if power * m >= rough))
-        first, last = math.ceil(self.low / gap - 1e-9), math.floor(self.high / gap + 1e-9)
-        if last <= first:
-            return [self.low, self.high]
-        return [index * gap for index in range(first, last + 1)]
+        gaps = [power * multiple for multiple in (1, 2, 5, 10, 20)]
+        fitting = next(index for index, gap in enumerate(gaps) if gap >= rough)
+        # From 0.01 to 0.9, the gap that fits is 0.5, which leaves one tick.
+        for gap in (max(smallest, each) for each in gaps[fitting::-1]):
+            first, last = math.ceil(self.low / gap - 1e-9), math.floor(self.high / gap + 1e-9)
+            if last > first:
+                return [index * gap for index in range(first, last + 1)]
+        return [self.low, self.high]
 
 
 def draw(summary: Summary) -> Rendering:

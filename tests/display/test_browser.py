@@ -265,6 +265,21 @@ def test_no_label_of_a_chart_misleads(lab):
     ]
 
 
+def test_a_missing_name_is_said_to_live_where_it_does(lab):
+    lab.run("threshold = 1")
+    lab.run("%%distributed -n 2\nweights = 1\nif accelerator.process_index:\n    second = 2")
+    for code, hint in {
+        "weights": "`weights` lives in the ranks.*`%nbaccel pull weights`",
+        "notebook_launcher(lambda: weights)": "lives in the ranks.*`%nbaccel pull weights`",
+        "%nbaccel pull threshold": "`threshold` lives in the kernel.*`%nbaccel push threshold`",
+        "%nbaccel pull second": "lives in rank 1 only.*`%nbaccel pull second --rank 1`",
+        "%nbaccel push weights": "`weights` lives in the ranks.*`%nbaccel pull weights`",
+        "%%distributed\nwieghts": "Did you mean 'weights'",
+    }.items():
+        text = lab.run(code)
+        assert re.search(hint, text) and len(re.findall("lives in|Did you mean", text)) == 1, text
+
+
 def test_a_syntax_error_reads_as_in_an_ordinary_cell(lab):
     expected = r"\s*Cell In\[\d+\], line 3\n +y = = 2\n +\^\nSyntaxError: invalid syntax\s*"
     assert re.fullmatch(expected, lab.run("# ordinary\nx = 1\ny = = 2"))

@@ -178,6 +178,13 @@ def test_each_label_is_whole_and_stands_at_its_own_value(first, exponent, sign, 
     assert abs(read(chart.text.split()[1]) - values[-1]) < abs(span) / 50
 
 
+def test_a_loss_that_falls_to_nearly_nothing_has_round_labels():
+    html = chart_of([9, 99], [0.8571, 1.694e-4]).html
+    svg = base64.b64decode(re.search('base64,([^"]*)', html)[1]).decode()
+    labels = re.findall(">([^<]+)</text>", svg)
+    assert labels == ["0.2", "0.4", "0.6", "0.8", "20", "40", "60", "80"]
+
+
 @given(
     st.lists(st.tuples(st.floats(allow_nan=False, allow_infinity=False), st.floats()), min_size=1)
 )
