@@ -1,5 +1,6 @@
 """Hugging Face Accelerate, on which `transformers.Trainer` and TRL run."""
 
+import copyreg
 import functools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -21,6 +22,8 @@ def reduce(value: Any, kinds: set[str], ranks: int | None) -> Any:
         return wrappers.reduce_to(_without_autocast(value.model_forward.__wrapped__))
     if "PartialState" in kinds and ranks is not None:
         return _state_in_rank, (type(value), vars(value).get("_cpu", False))
+    if kinds & {"PartialState", "AcceleratorState", "GradientState"} and ranks is None:
+        return vars(copyreg)["__newobj__"], (type(value),), _state_in_kernel(vars(value))
     if kinds & {"Accelerator", "AcceleratorState"}:
         refuse_for_several(value, ranks, "create the Accelerator")
     if kinds & {"DataLoaderShard", "DataLoaderDispatcher", *_WRAPPERS}:
@@ -34,6 +37,21 @@ def _state_in_rank(kind: Any, cpu: bool) -> Any:
 
     # Unlike its other classes, this one would miss the variable, and leave CPU ranks apart.
     return kind(cpu=cpu or parse_flag_from_env("ACCELERATE_USE_CPU"))
+
+
+def _state_in_kernel(state: dict[str, Any]) -> dict[str, Any]:
+    """Or a trainer that is brought back would go on seeing only its rank's share of the data."""
+    from accelerate import DistributedType
+
+    alone = {
+        "num_processes": 1,
+        "process_index": 0,
+        "local_process_index": 0,
+        "distributed_type": DistributedType.NO,
+        "backend": None,
+        "_dataloader_references_ref": [None],
+    }
+    return {name: alone.get(name, value) for name, value in state.items()}
 
 
 def unprepared(model: nn.Module, state: dict[str, Any]) -> dict[str, Any]:

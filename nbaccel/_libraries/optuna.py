@@ -1,16 +1,21 @@
 """An Optuna trial that is sent to the ranks is still the study's own: they call the kernel's."""
 
+import copyreg
+import functools
 from collections import Counter
 from operator import attrgetter, methodcaller
+from types import ModuleType
 from typing import Any
+from weakref import WeakSet
 
 import optuna
 
 from nbaccel._libraries import remote
-from nbaccel._runtime import store_barrier, topology
+from nbaccel._runtime import events, store_barrier, topology
 from nbaccel.errors import TransferError
 
 _times_asked: Counter[int] = Counter()
+_copied_studies: WeakSet[Any] = WeakSet()
 
 
 def reduce(value: Any, kinds: set[str], ranks: int | None) -> Any:
@@ -18,7 +23,34 @@ def reduce(value: Any, kinds: set[str], ranks: int | None) -> Any:
         return (remote.served, (value._number,)) if ranks is None else None
     if "Trial" in kinds and ranks is not None:
         return KernelTrial, (remote.serve(value),)
+    is_study = "Study" in kinds and ranks is not None
+    if is_study and isinstance(value._storage, optuna.storages.InMemoryStorage):
+        state = value.__getstate__()
+        return vars(copyreg)["__newobj__"], (type(value),), state, None, None, _set_up_copy
     return None
+
+
+def _set_up_copy(study: Any, state: dict[str, Any]) -> None:
+    study.__setstate__(state)
+    _copied_studies.add(study)
+
+
+def patch(module: ModuleType) -> None:
+    """A copy of a study is good to read, as for its `best_params`. Its new trials are lost."""
+    plain = module.Study.ask
+
+    @functools.wraps(plain)
+    def ask(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self in _copied_studies:
+            note = (
+                "Each rank has its own copy of this Optuna study, so it draws its own values, and "
+                "the kernel's study records none of them. Call `optimize` or `ask` in the kernel, "
+                "and send the trial to the ranks."
+            )
+            events.emit(events.Note(note))
+        return plain(self, *args, **kwargs)
+
+    module.Study.ask = ask
 
 
 class KernelTrial(optuna.Trial):  # type: ignore[misc]

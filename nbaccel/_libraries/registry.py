@@ -23,6 +23,7 @@ PATCHED = (
     "lightning.fabric.fabric",
     "lightning.pytorch.trainer.trainer",
     "lightning_fabric.fabric",
+    "optuna",
     "pytorch_lightning.trainer.trainer",
     "transformers.trainer_callback",
 )

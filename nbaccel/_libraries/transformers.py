@@ -21,6 +21,10 @@ _NOT_WORTH_A_CHART = re.compile(
 
 
 def reduce(value: Any, kinds: set[str], ranks: int | None) -> Any:
+    if "Trainer" in kinds and ranks is None:
+        # It may have kept loaders of this rank's share.
+        state = {k: v for k, v in vars(value).items() if k != "_eval_dataloaders"}
+        return vars(copyreg)["__newobj__"], (type(value),), state
     if "Trainer" in kinds:
         refuse_for_several(value, ranks, "create the trainer. Its model and arguments can be sent")
     if "TrainingArguments" in kinds and ranks is not None:
@@ -59,16 +63,21 @@ def _fields(arguments: Any) -> dict[str, str]:
 
 def patch(module: ModuleType) -> None:
     """Chart what each trainer logs. A callback would show among the user's, and could be lost."""
-    plain = module.CallbackHandler.on_log
+    handler = module.CallbackHandler
+    plain_begin, plain_log = handler.on_train_begin, handler.on_log
     runs: WeakKeyDictionary[Any, tuple[Trackers, int]] = WeakKeyDictionary()
 
-    @functools.wraps(plain)
+    @functools.wraps(plain_begin)
+    def on_train_begin(self: Any, args: Any, state: Any, *rest: Any, **kwargs: Any) -> Any:
+        if self in runs and state.global_step < runs[self][1]:
+            del runs[self]  # It starts again, as in each trial of a search.
+        return plain_begin(self, args, state, *rest, **kwargs)
+
+    @functools.wraps(plain_log)
     def on_log(self: Any, args: Any, state: Any, control: Any, logs: Any, **kwargs: Any) -> Any:
-        charts, latest = runs.get(self, (None, 0))
-        if charts is None or state.global_step < latest:  # `train` starts again from step 0
-            charts = Trackers(None, None, _NOT_WORTH_A_CHART)
+        charts = runs[self][0] if self in runs else Trackers(None, None, _NOT_WORTH_A_CHART)
         runs[self] = charts, state.global_step
         charts.log(logs, state.global_step, None)
-        return plain(self, args, state, control, logs, **kwargs)
+        return plain_log(self, args, state, control, logs, **kwargs)
 
-    module.CallbackHandler.on_log = on_log
+    handler.on_train_begin, handler.on_log = on_train_begin, on_log

@@ -85,3 +85,18 @@ def test_cells_share_a_trial_that_was_asked_for(kernel):
         drawn = kernel.on_ranks("trial.suggest_float('lr', 0, 1)")
         assert drawn == [kernel.value("study.trials[0].params['lr']")] * 2
     kernel.run("%nbaccel stop")
+
+
+def test_a_study_in_the_ranks_can_be_read_and_new_trials_there_get_a_note(kernel):
+    kernel.run("""
+        def search():
+            study.optimize(lambda trial: trial.suggest_float("x", 0, 1), 1)
+        study = new_study()
+        search()
+    """)
+    read = kernel.run("assert notebook_launcher(lambda: study.best_params) == study.best_params")
+    assert read.text == ""
+    assert kernel.run("notebook_launcher(search, (), 2)").text.count("its own copy") == 1
+    kernel.run("study = optuna.create_study(storage='sqlite:///shared.db')")
+    assert "its own copy" not in kernel.run("notebook_launcher(search, (), 2)").text
+    assert kernel.value("len(study.trials)") == 2

@@ -72,7 +72,7 @@ def test_a_model_trained_in_mixed_precision_comes_back_plain(kernel):
     cell = kernel.run("""
         def in_bf16():
             lora = get_peft_model(copy.deepcopy(base), LoraConfig(task_type="CAUSAL_LM"))
-            twice = trained(arguments(bf16=True), trained(arguments(bf16=True)).model).model
+            twice = trained(arguments(bf16=True), trained(arguments(fp16=True)).model).model
             models = [twice, trained(arguments(bf16=True), lora).model]
             return [(m, type(m).forward(m.eval(), tokens).logits.detach()) for m in models]
 
@@ -115,6 +115,25 @@ def test_cells_train_with_the_kernels_arguments_and_a_model_that_it_has_trained(
     kernel.run("%%distributed -n 2\ntuned = trained(args, used).model")
     kernel.run("%nbaccel pull tuned --all\n%nbaccel stop")
     assert kernel.value("max(distance(each, alone.model) for each in tuned)") < 1e-6
+
+
+def test_a_trainer_that_is_brought_back_sees_all_of_the_data(kernel):
+    cell = kernel.run("""
+        def twice():
+            trainer = trained(arguments(logging_steps=4))
+            trainer.train()
+            return trainer
+
+        for trainer in notebook_launcher(twice, num_processes=2, results="all"):
+            logits = torch.tensor(trainer.predict(rows).predictions)
+            expected = trainer.model(tokens, labels=tokens)
+            torch.testing.assert_close(logits, expected.logits)
+            assert abs(trainer.evaluate(rows)["eval_loss"] - expected.loss) < 1e-5
+    """)
+    assert "placeholder" not in cell.text
+    # Both runs logged at their last step alone, and the history is the second's.
+    second = kernel.value("trainer.state.log_history[0]['loss']")
+    assert kernel.value("nbaccel.history()['loss'].values.tolist()") == pytest.approx([second])
 
 
 @pytest.mark.parametrize(
