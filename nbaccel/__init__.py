@@ -17,8 +17,8 @@ _SUBMODULES = (
 )
 _NAMES = _exports.attach(globals(), _SUBMODULES)
 
-# IPython looks these two up by itself.
-__all__ = [name for name in _NAMES if not name.endswith("_ipython_extension")]
+# IPython looks its two up by itself, and `map` would hide the built-in.
+__all__ = [name for name in _NAMES if name != "map" and not name.endswith("_ipython_extension")]
 
 if "IPython" in _sys.modules:  # a script has no need of it until it imports the launcher
     from nbaccel._serialization import imports as _imports

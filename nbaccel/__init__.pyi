@@ -2,6 +2,11 @@
 
 from nbaccel._display.bar import tqdm as tqdm
 from nbaccel._display.history import history as history
+from nbaccel._driver.background.overview import compare as compare
+from nbaccel._driver.background.overview import runs as runs
+from nbaccel._driver.background.run import Run as Run
+from nbaccel._driver.background.run import attach as attach
+from nbaccel._driver.background.submitting import map as map
 from nbaccel.accelerator import Accelerator as Accelerator
 from nbaccel.big_modeling import cpu_offload as cpu_offload
 from nbaccel.big_modeling import cpu_offload_with_hook as cpu_offload_with_hook
@@ -21,6 +26,7 @@ from nbaccel.errors import LaunchTimeoutError as LaunchTimeoutError
 from nbaccel.errors import NbaccelError as NbaccelError
 from nbaccel.errors import RankDiedError as RankDiedError
 from nbaccel.errors import RankError as RankError
+from nbaccel.errors import RunError as RunError
 from nbaccel.errors import TransferError as TransferError
 from nbaccel.launchers import debug_launcher as debug_launcher
 from nbaccel.launchers import notebook_launcher as notebook_launcher

@@ -14,6 +14,7 @@ __all__ = [
     "NbaccelError",
     "RankDiedError",
     "RankError",
+    "RunError",
     "TransferError",
 ]
 
@@ -109,6 +110,10 @@ class DeadlockError(NbaccelError, RuntimeError):
 
 class LaunchTimeoutError(NbaccelError, TimeoutError):
     """A launch outlasted its `timeout`, or a machine never arrived."""
+
+
+class RunError(NbaccelError, RuntimeError):
+    """A background run was stopped or lost, or is in no state to do what was asked."""
 
 
 class TransferError(NbaccelError, TypeError):

@@ -117,6 +117,11 @@ def pause() -> None:
     _listening.clear()
 
 
+def resume() -> None:
+    """Undo `pause`, for a task that goes on after all."""
+    _listening.set()
+
+
 def meet(communicator: Communicator, folder: object) -> Attendance:
     """Wait until it is known whether every rank is in this save."""
     me = communicator.topology

@@ -2,6 +2,9 @@
 
 import math
 from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
 
 from nbaccel._display import chart_markup, record
 from nbaccel._display.chart_markup import Column, Summary
@@ -10,7 +13,8 @@ from nbaccel._display.surface import Rendering
 from nbaccel._runtime.topology import name_ranks
 
 _COLUMNS = 160
-_MOST_CHARTS = 24
+MOST_CHARTS = 24
+_MANY_POINTS = 2000
 _LARGEST = 1e290
 """Points are drawn no further out than this, so that their sums and differences stay finite."""
 
@@ -27,6 +31,10 @@ class Curve:
         self._not_finite: tuple[float, float] | None = None
 
     def add(self, rank: int, steps: list[float], values: list[float]) -> None:
+        (self._add_many if len(steps) > _MANY_POINTS else self._add_each)(steps, values)
+        self._recent.setdefault(rank, deque(maxlen=3)).append((steps, values))
+
+    def _add_each(self, steps: Sequence[float], values: Sequence[float]) -> None:
         for step, value in zip(steps, values, strict=True):
             if not math.isfinite(value):
                 self._not_finite = self._not_finite or (step, value)
@@ -35,11 +43,30 @@ class Curve:
                 step, value = (max(-_LARGEST, min(each, _LARGEST)) for each in (step, value))
             self._merge_column(int(step // self._width), [1, step, value, value, value])
             while len(self._columns) > _COLUMNS:
-                narrow, self._columns = self._columns, {}
-                self._width *= 2
-                for index, column in narrow.items():
-                    self._merge_column(index // 2, column)
-        self._recent.setdefault(rank, deque(maxlen=3)).append((steps, values))
+                self._widen()
+
+    def _add_many(self, steps: Sequence[float], values: Sequence[float]) -> None:
+        """The same, for a replay."""
+        points = np.array([steps, values], np.float64)
+        is_finite = np.isfinite(points[1])
+        self._add_each(*points[:, ~is_finite][:, :1].tolist())
+        x, y = points[:, is_finite].clip(-_LARGEST, _LARGEST)
+        while len(np.unique(x[:: len(x) // _MANY_POINTS + 1] // self._width)) > _COLUMNS:
+            self._widen()
+        order = np.argsort(indices := x // self._width, kind="stable")
+        indices, starts, counts = np.unique(indices[order], return_index=True, return_counts=True)
+        parts = ((np.add, x), (np.add, y), (np.minimum, y), (np.maximum, y))
+        columns = np.array([counts, *(how.reduceat(each[order], starts) for how, each in parts)])
+        for index, column in zip(indices.tolist(), columns.T.tolist(), strict=True):
+            self._merge_column(int(index), column)
+        while len(self._columns) > _COLUMNS:
+            self._widen()
+
+    def _widen(self) -> None:
+        narrow, self._columns = self._columns, {}
+        self._width *= 2
+        for index, column in narrow.items():
+            self._merge_column(index // 2, column)
 
     def summary(self, name: str, is_final: bool) -> Summary:
         ends = [batches[-1][0][-1] for batches in self._recent.values()]
@@ -74,10 +101,10 @@ class Curve:
 
 
 class Charts:
-    """The charts of one view. The points themselves go to the kernel's record."""
+    """The charts of one view. The points themselves go to the kernel's `records`, if given."""
 
-    def __init__(self, records: record.Records) -> None:
-        self._recorder = record.Recorder(records)
+    def __init__(self, records: record.Records | None) -> None:
+        self._recorder = record.Recorder({} if records is None else records, records is None)
         self._heard: set[int] = set()
         self._curves: dict[str, Curve] = {}
         self._drawn: dict[str, Rendering] = {}
@@ -109,7 +136,7 @@ class Charts:
                 if name in metrics.undrawn:
                     continue
                 name += f" (run {run + 1})" if run else ""
-                if name in self._curves or len(self._curves) < _MOST_CHARTS:
+                if name in self._curves or len(self._curves) < MOST_CHARTS:
                     self._curves.setdefault(name, Curve()).add(rank, steps, values)
                     self._drawn.pop(name, None)
                 else:

@@ -1,6 +1,7 @@
 """Draws a logged value as a small chart, and as a line of text."""
 
 import base64
+import colorsys
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from nbaccel._display.surface import Rendering
 
 _WIDTH, _HEIGHT = 320, 140
 _RIGHT, _TOP, _BOTTOM = 304, 8, 120
+_PALETTE = (BLUE, "#e8772e", "#2ea466", "#c85fd1", "#e5534b", "#1fa9b5", "#b59a1f", "#8b939c")
 _SPARKS = "▁▂▃▄▅▆▇█"
 _INK = "#787e85"
 """An image cannot inherit the theme's colour. This has a contrast of about 4 on both."""
@@ -23,6 +25,10 @@ class Column(NamedTuple):
     mean: float
     low: float
     high: float
+
+
+Line = tuple[str, Sequence[Column]]
+"""A colour, and what is drawn in it."""
 
 
 @dataclass(frozen=True)
@@ -75,27 +81,44 @@ def draw(summary: Summary) -> Rendering:
     warning = ""
     if summary.not_finite:
         warning = f"first {summary.not_finite[1]} at step {_step(summary.not_finite[0])}"
-    name, picture = escape(shortened(summary.name)), ""
-    if columns:
-        # Front ends strip inline SVG from a notebook that is not trusted, but keep an image.
-        svg = _plot(columns, _Axis(low, high, _BOTTOM, _TOP))
-        picture = (
-            f'<img alt="Chart of {name}" width="{_WIDTH}" height="{_HEIGHT}" '
-            f'style="display:block;margin:0" src="data:image/svg+xml;base64,'
-            f'{base64.b64encode(svg.encode()).decode()}">'
-        )
+    name = escape(shortened(summary.name))
     html = (
         f'<div style="width:{_WIDTH}px;margin:4px 16px 4px 0">'
         f'<div style="word-wrap:break-word"><b>{name}</b> '
         f'<b style="color:{BLUE if math.isfinite(summary.last_value) else RED};margin:0 4px;'
         f'white-space:nowrap">{value}</b> '
         f'<span style="display:inline-block;font-size:11px;opacity:0.75">{where}</span></div>'
-        + picture
+        + _picture(name, [(BLUE, columns)])
         + (f'<div style="font-size:11px;color:{RED}">{warning}</div>' if warning else "")
         + "</div>"
     )
     parts = [f"{summary.name}: {value} ({where})", _sparkline(columns), warning]
     return Rendering(html, "  ".join(filter(None, parts)))
+
+
+def overlay(name: str, lines: Sequence[Line]) -> Rendering:
+    """One name's chart for several runs."""
+    title = escape(shortened(name))
+    return Rendering(
+        f'<div style="width:{_WIDTH}px;margin:12px 16px 4px 0">'
+        f'<div style="word-wrap:break-word"><b>{title}</b></div>{_picture(title, lines)}</div>'
+    )
+
+
+def colours(count: int) -> list[str]:
+    """Mid-tones, no two alike."""
+    if count <= len(_PALETTE):
+        return list(_PALETTE[:count])
+    tones = (colorsys.hls_to_rgb(index / count, 0.5, 0.65) for index in range(count))
+    return ["#" + bytes(int(255 * part) for part in tone).hex() for tone in tones]
+
+
+def last_values(summaries: Sequence[Summary | None]) -> list[str]:
+    """With enough digits to tell them apart."""
+    values = [each.last_value for each in summaries if each and math.isfinite(each.last_value)]
+    within = (max(values, default=0) - min(values, default=0)) / 200
+    within = within or max(map(abs, values), default=0) / 1000
+    return [_number(each.last_value, within) if each else "" for each in summaries]
 
 
 def gallery(charts: list[Rendering], uncharted: int) -> Rendering:
@@ -107,7 +130,20 @@ def gallery(charts: list[Rendering], uncharted: int) -> Rendering:
     return Rendering(html, "\n".join(chart.text for chart in charts))
 
 
-def _plot(columns: Sequence[Column], y: _Axis) -> str:
+def _picture(name: str, lines: Sequence[Line]) -> str:
+    if not (lines := [(colour, columns) for colour, columns in lines if columns]):
+        return ""
+    # Front ends strip inline SVG from a notebook that is not trusted, but keep an image.
+    return (
+        f'<img alt="Chart of {name}" width="{_WIDTH}" height="{_HEIGHT}" '
+        f'style="display:block;margin:0" src="data:image/svg+xml;base64,'
+        f'{base64.b64encode(_plot(lines).encode()).decode()}">'
+    )
+
+
+def _plot(lines: Sequence[Line]) -> str:
+    columns = sorted(column for _, own in lines for column in own)
+    y = _Axis(min(c.low for c in columns), max(c.high for c in columns), _BOTTOM, _TOP)
     y_labels = _labelled(y.ticks())
     left = max(36, 8 + max(_width(label) for _, label in y_labels))
     first_step, last_step = float(math.floor(columns[0].step)), columns[-1].step
@@ -128,24 +164,29 @@ def _plot(columns: Sequence[Column], y: _Axis) -> str:
             labels.append(
                 f'<text x="{middle:.1f}" y="{_HEIGHT - 5}" text-anchor="middle">{label}</text>'
             )
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{_HEIGHT}">'
+        f'<path d="{grid}" stroke="{FAINT}"/>'
+        f'<g fill="{_INK}" font-family="sans-serif" font-size="11">{"".join(labels)}</g>'
+        f"{''.join(_line(colour, own, x, y) for colour, own in lines)}</svg>"
+    )
 
+
+def _line(colour: str, columns: Sequence[Column], x: _Axis, y: _Axis) -> str:
     def points(pairs: list[tuple[float, float]]) -> str:
         return " ".join(f"{x(step):.1f},{y(value):.1f}" for step, value in pairs)
 
     band = ""
     if any(c.low != c.high for c in columns):
         outline = [(c.step, c.high) for c in columns] + [(c.step, c.low) for c in columns[::-1]]
-        band = f'<polygon points="{points(outline)}" fill="{BLUE}" fill-opacity="0.2"/>'
+        band = f'<polygon points="{points(outline)}" fill="{colour}" fill-opacity="0.2"/>'
     dots = "".join(
-        f'<circle cx="{x(c.step):.1f}" cy="{y(c.mean):.1f}" r="2.5" fill="{BLUE}"/>'
+        f'<circle cx="{x(c.step):.1f}" cy="{y(c.mean):.1f}" r="2.5" fill="{colour}"/>'
         for c in (columns if len(columns) <= 20 else columns[-1:])
     )
     return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{_HEIGHT}">'
-        f'<path d="{grid}" stroke="{FAINT}"/>'
-        f'<g fill="{_INK}" font-family="sans-serif" font-size="11">{"".join(labels)}</g>{band}'
-        f'<polyline points="{points([(c.step, c.mean) for c in columns])}" fill="none" '
-        f'stroke="{BLUE}" stroke-width="1.6" stroke-linejoin="round"/>{dots}</svg>'
+        f'{band}<polyline points="{points([(c.step, c.mean) for c in columns])}" fill="none" '
+        f'stroke="{colour}" stroke-width="1.6" stroke-linejoin="round"/>{dots}'
     )
 
 

@@ -1,5 +1,6 @@
 """`nbaccel.history`: what was logged, read back in the kernel."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -33,7 +34,11 @@ def history(rank: int | None = None) -> dict[str, Series]:
     if events.has_sink():
         raise NbaccelError("The history is kept in the kernel: call history() in an ordinary cell.")
     outlet.call().send_unsent()
-    kept = record.latest.series
+    return series_of(record.latest, rank)
+
+
+def series_of(logged: record.Record, rank: int | None = None) -> dict[str, Series]:
+    kept = logged.series
     ranks = {logger for by_rank in kept.values() for logger in by_rank}
     if rank is not None and ranks and rank not in ranks:
         raise ConfigError(f"rank={rank!r} logged nothing; {name_ranks(ranks)} did.")
@@ -44,6 +49,16 @@ def history(rank: int | None = None) -> dict[str, Series]:
         for name, by_rank in kept.items()
         if rank is None or rank in by_rank
     }
+
+
+def rows(logged: Mapping[str, Series]) -> list[dict[str, float]]:
+    """One for each step, in order. A name that is logged twice at a step begins another."""
+    found: dict[tuple[float, int], dict[str, float]] = {}
+    for name, (steps, values) in logged.items():
+        turns = _turns(steps.astype(np.float64)).tolist()
+        for step, turn, value in zip(steps.tolist(), turns, values.tolist(), strict=True):
+            found.setdefault((step, turn), {"step": step})[name] = value
+    return [found[key] for key in sorted(found)]
 
 
 def _mean(ranks: list[tuple[NDArray[np.float64], ...]]) -> Series:

@@ -35,7 +35,7 @@ class _Panel:
 
 
 class Live:
-    def __init__(self, surface: Surface, ranks: int, records: Records) -> None:
+    def __init__(self, surface: Surface, ranks: int, records: Records | None) -> None:
         self._surface = surface
         self._bars: dict[BarKey, GroupBar] = {}
         self._charts = Charts(records)

@@ -60,8 +60,10 @@ class _Run:
 class Recorder:
     """Files one cell's points. The nth accelerators of all ranks make one run, as in a sweep."""
 
-    def __init__(self, records: Records) -> None:
-        self._records = records
+    def __init__(self, records: Records, is_replay: bool = False) -> None:
+        """A replay does not become what `history` gives."""
+        self._records, self._is_replay = records, is_replay
+        self.latest = Record()
         self._earlier = set(records.values())
         self._sources: dict[int, list[str]] = {}
         self._runs: dict[int, _Run] = {}
@@ -97,7 +99,9 @@ class Recorder:
     def _begin(self, number: int, record: Record) -> None:
         global latest
         self._runs[number] = _Run(record, max(record.last_steps.values(), default=-1) + 1)
-        latest = self._runs[max(self._runs)].record
+        self.latest = self._runs[max(self._runs)].record
+        if not self._is_replay:
+            latest = self.latest
 
     def _file(self) -> list[Filed]:
         held, self._held, filed = self._held, [], []

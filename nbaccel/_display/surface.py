@@ -169,6 +169,22 @@ class Terminal(Surface):
             self._height = len(lines)
 
 
+class Text(Terminal):
+    """Keeps the lines, and draws nothing."""
+
+    def __init__(self) -> None:
+        self.parts: list[str] = []
+
+    def write(self, stream: str, text: str) -> None:
+        self.parts.append(text)
+
+    def draw(self, slot: str, rendering: Rendering) -> None:
+        """Bars and charts are no text."""
+
+    def settle(self, slot: str) -> None:
+        """Nothing was drawn."""
+
+
 def encodable(value: Any) -> Any:
     """`value` without lone surrogates, which UTF-8 cannot carry to the front end."""
     if isinstance(value, str):

@@ -28,6 +28,8 @@ class View:
         show: The ranks whose text and displays appear. Bars and charts count every rank.
         prefix_template: torchrun's `log_line_prefix_template`, in place of `[rank 1] `.
         records: What these ranks have logged in earlier cells, to which this one's is added.
+        is_replay: Whether the points are recorded elsewhere, and are only drawn here.
+        on: Where to draw, in place of the cell or the terminal.
     """
 
     def __init__(
@@ -37,10 +39,13 @@ class View:
         show: Collection[int] | None = None,
         prefix_template: str | None = None,
         records: Records | None = None,
+        is_replay: bool = False,
+        on: surface.Surface | None = None,
     ) -> None:
         self._shown = sorted(rank for rank in ranks if show is None or rank in show)
-        self._surface = surface.current()
-        self._live = Live(self._surface, len(ranks), {} if records is None else records)
+        self._surface = on or surface.current()
+        records = {} if records is None else records
+        self._live = Live(self._surface, len(ranks), None if is_replay else records)
         self._labels = Labels(self._shown, prefix_template, self._others_differ)
         self._transcript = Transcript(self._surface, self._labels, self._live.cleared)
         self._merger: Merger[Item] = Merger(self._shown, self._transcript.add)
@@ -117,6 +122,14 @@ class View:
         try:
             with self._surface.guarded():
                 self._live.stop(ending)
+            self.flush()
+        finally:
+            self._transcript.close()
+
+    def leave(self) -> None:
+        """Stop drawing what goes on unwatched. Its bars stay as they are."""
+        self._status = None
+        try:
             self.flush()
         finally:
             self._transcript.close()

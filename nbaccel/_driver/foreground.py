@@ -2,9 +2,10 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 from weakref import WeakKeyDictionary
 
+from nbaccel._display.backlog import Backlog
 from nbaccel._display.record import Records
 from nbaccel._display.view import View
 from nbaccel._driver import keyboard
@@ -16,10 +17,24 @@ from nbaccel._job.job import Job
 from nbaccel._job.reports import DebuggerQuit
 from nbaccel._protocol.messages import Task
 from nbaccel._runtime import logs
+from nbaccel._runtime.events import Event
 
 T = TypeVar("T")
 
 _records: WeakKeyDictionary[WorkerGroup, Records] = WeakKeyDictionary()
+
+
+class Viewer(Protocol):
+    """A `View`, or what takes the events for one that comes later."""
+
+    def handle(self, rank: int, event: Event) -> None: ...
+    def status(self, text: str | None) -> None: ...
+    def note(self, text: str) -> None: ...
+    def tick(self) -> None: ...
+
+
+def records_of(group: WorkerGroup) -> Records:
+    return _records.setdefault(group, {})
 
 
 @contextmanager
@@ -31,7 +46,7 @@ def attend(
 ) -> Iterator["Foreground"]:
     """Give the cell over to `group` for the block."""
     logs.configure()
-    records = _records.setdefault(group, {})
+    records = records_of(group)
     view = View(
         sorted(ranks or group.ranks), show=show, prefix_template=prefix_template, records=records
     )
@@ -51,8 +66,13 @@ def attend(
 
 
 class Foreground:
-    def __init__(self, group: WorkerGroup, view: View) -> None:
+    grace = 0.0
+    """How long a failed launch waits for `finally` blocks. A cell leaves them to a thread."""
+
+    def __init__(self, group: WorkerGroup, view: Viewer) -> None:
         self.group, self.view = group, view
+        self.backlog: Backlog | None = None
+        """If there is one, it also gets what is shown."""
         self.places: dict[int, Place] = {}
         """Where each rank was when a job went wrong."""
         self.intervened = False
@@ -62,22 +82,24 @@ class Foreground:
 
     def run(self, tasks: Mapping[int, Task]) -> dict[int, Any]:
         """Each rank's value. Raises when a rank fails, when none can proceed, or on interrupt."""
-        return self._follow(Job(self.group, tasks))
+        return self.follow(Job(self.group, tasks))
 
     def run_with_other_machines(
         self, tasks: Mapping[int, Task], timeout: float | None = None
     ) -> dict[int, Any]:
         """`run`, for the user's code, which every machine of the job runs."""
+        return self.follow(self.start(tasks, timeout))
+
+    def start(self, tasks: Mapping[int, Task], timeout: float | None = None) -> Job:
         peers, patience = self.group.peers, self.group.plan.settings.rdzv_timeout
         if peers:
             peers.begin()
         number = next(self.group.job_numbers)
-        job = Job(self.group, tasks, timeout, peers, patience, in_step=True, number=number)
-        return self._follow(job)
+        return Job(self.group, tasks, timeout, peers, patience, in_step=True, number=number)
 
-    def _follow(self, job: Job) -> dict[int, Any]:
+    def follow(self, job: Job) -> dict[int, Any]:
         while not job.done:
-            self._show(job.poll())
+            self.show(job.poll())
         if job.places is not None:
             self.places, self.intervened = job.places, True
             self.cut_short |= job.cut_short
@@ -95,26 +117,35 @@ class Foreground:
 
     def catch_up(self, seconds: float = 0) -> None:
         self.group.receive(seconds)
-        self._show(self.group.take_events())
+        self.show(self.group.take_events())
 
-    def _show(self, events: Iterable[JobEvent]) -> None:
+    def show(self, events: Iterable[JobEvent]) -> None:
         for each in events:
             match each:
                 case FromRank(rank, event):
                     self.view.handle(rank, event)
+                    if self.backlog is not None:
+                        self.backlog.add(rank, event)
                 case Waiting(note):
                     self.view.status(note)
                 case Question():
-                    self._ask(each)
+                    self.ask(each)
         self.view.tick()
 
-    def _ask(self, question: Question) -> None:
-        self.view.flush()
-        label = f"[rank {question.rank}] " if self.group.world_size > 1 else ""
+    def ask(self, question: Question) -> None:
+        assert isinstance(self.view, View)
         try:
-            text = keyboard.answer(question.ask, label)
+            text = prompt(question, self.view, self.group.world_size)
         except KeyboardInterrupt:
             text = None
             self.group.interrupt()
-        self.view.bypassed()
         self.group.answer(question.rank, text)
+
+
+def prompt(question: Question, view: View, world_size: int) -> str | None:
+    """What the user types below the output so far; `None` if nobody can."""
+    view.flush()
+    try:
+        return keyboard.answer(question.ask, f"[rank {question.rank}] " * (world_size > 1))
+    finally:
+        view.bypassed()

@@ -1,34 +1,13 @@
 """`notebook_launcher`: runs a function on fresh ranks, and brings back what it returns."""
 
-import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import partial
-from types import FunctionType, MethodType
+from dataclasses import replace
 from typing import Any, Literal
-from weakref import WeakSet
 
-import torch
-
-from nbaccel._display import surface
-from nbaccel._driver import arguments, foreground
-from nbaccel._driver.workers import WorkerGroup
+from nbaccel._driver import arguments
+from nbaccel._driver.launch import Launch
 from nbaccel._host import plan
-from nbaccel._host.plan import Plan
-from nbaccel._job import reports
-from nbaccel._job.restarts import with_restarts
-from nbaccel._runtime.topology import name_ranks
-from nbaccel._serialization import unpacking
-from nbaccel._serialization.packing import ToRanks
-from nbaccel._serialization.payload import Payload
-from nbaccel._serialization.shared_objects import SharedObjects
-from nbaccel._worker.call import Call, Returned
-from nbaccel._worker.writes import may_hold_results
-from nbaccel.errors import DeadlockError, NbaccelError, RankError
-
-_warned_about: WeakSet[torch.nn.Module] = WeakSet()
-_warned_about_writes: set[tuple[str, int]] = set()
+from nbaccel.errors import ConfigError, NbaccelError
 
 
 def notebook_launcher(
@@ -51,6 +30,8 @@ def notebook_launcher(
     kwargs: Mapping[str, Any] | None = None,
     results: Literal["main", "all"] = "main",
     timeout: float | None = None,
+    background: bool = False,
+    name: str | None = None,
 ) -> Any:
     """Call `function(*args, **kwargs)` on several ranks, and return rank 0's value.
 
@@ -79,6 +60,8 @@ def notebook_launcher(
         kwargs: The function's keyword arguments.
         results: "all" returns a list with each rank's value.
         timeout: Seconds after which to give up, and show where each rank is.
+        background: Return a `Run` at once. It goes on when the kernel has ended.
+        name: By which `attach` finds a background run. By default the function's, with a number.
 
     Returns:
         What the function returned, with its tensors on the CPU and its models unwrapped.
@@ -97,6 +80,8 @@ def notebook_launcher(
         arguments.check_seconds("monitor_interval", monitor_interval)
         if timeout is not None:
             arguments.check_seconds("timeout", timeout)
+        if name is not None and not background:
+            raise ConfigError("Only a background run has a name. Pass background=True as well.")
         settings = arguments.settings(
             num_processes,
             rdzv_endpoint,
@@ -118,6 +103,10 @@ def notebook_launcher(
             str(rdzv_id),
             elect,
         )
+        if background:
+            from nbaccel._driver.background import submitting
+
+            return submitting.launch(launch, function, args, kwargs, name)
         return launch.run(function, args, kwargs)
     except (NbaccelError, KeyboardInterrupt) as error:
         # Our frames would tell the user nothing, and would keep the launch's memory alive.
@@ -141,173 +130,3 @@ def debug_launcher(
     arguments.check_call(function, args, {})
     settings = replace(arguments.settings(num_processes, num_machines=1), cpu=True, strategy=None)
     return Launch(plan.for_settings(settings)).run(function, args, {})
-
-
-@dataclass(frozen=True)
-class Launch:
-    plan: Plan
-    all_results: bool = False
-    timeout: float | None = None
-    prefix_template: str | None = None
-    run_id: str = "none"
-    elect: bool = False
-
-    def run(
-        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> Any:
-        shared = SharedObjects()
-        payload, watched = _pack(
-            function, args, kwargs, shared, self.plan.settings.num_processes or 1
-        )
-        allowed = self.plan.settings.max_restarts
-
-        def announce(restart: int, error: Exception) -> None:
-            cause = str(error).splitlines()[0]
-            surface.current().note(f"Restart {restart} of {allowed}, after: {cause}")
-
-        try:
-            returned = with_restarts(partial(self._attempt, payload, shared), allowed, announce)
-        except (RankError, DeadlockError) as error:
-            if allowed:
-                reports.extend(error, f"All {allowed + 1} attempts failed; this was the last.")
-            raise
-        values = [_open(each, rank, shared) for rank, each in returned.items()]
-        if all(value is None for value in values):
-            _mention_lost_training(returned, shared)
-        _mention_lost_writes(returned, watched)
-        return values if self.all_results else values[0]
-
-    def _attempt(
-        self, payload: Payload, shared: SharedObjects, restarts: int
-    ) -> dict[int, Returned]:
-        group = WorkerGroup(replace(self.plan, restarts=restarts), shared, self.run_id, self.elect)
-        try:
-            with foreground.attend(group, prefix_template=self.prefix_template) as cell:
-                wanted = group.ranks if self.all_results else group.ranks[:1]
-                tasks = {rank: Call(payload, rank in wanted) for rank in group.ranks}
-                try:
-                    values = cell.run_with_other_machines(tasks, self.timeout)
-                    returned = self._wanted_results(cell, values)
-                except (NbaccelError, KeyboardInterrupt) as error:
-                    if damage := _damage(group):
-                        reports.extend(error, damage)
-                    if busy := [state.rank for state in group.busy if state.ready]:
-                        reports.extend(error, f"Still busy, and being ended: {name_ranks(busy)}.")
-                    cell.drive(group.abandon())
-                    raise
-                if killed := cell.drive(group.stop()):
-                    cell.view.note(
-                        f"Ended {name_ranks(killed)}, which had returned but was kept from "
-                        "exiting by a thread or an exit handler."
-                    )
-        finally:
-            if not group.lingers:
-                group.close()
-        return returned
-
-    def _wanted_results(
-        self, cell: foreground.Foreground, values: Mapping[int, Returned | None]
-    ) -> dict[int, Returned]:
-        """The first is the launch's result. After a caught interrupt it may not be rank 0's."""
-        group = cell.group
-        returned = {rank: values[rank] or Returned(None, ()) for rank in group.ranks}
-        first, note = group.ranks[0], _damage(group)
-        if not self.all_results:
-            if group[first].device.damaged and returned[first].payload:
-                whole = (r for r in returned if returned[r].payload and not group[r].device.damaged)
-                if (first := next(whole, -1)) < 0:
-                    raise reports.interruption("no rank returned a result that can be trusted.")
-                note += f" This is the result of rank {first}."
-            others = {r: replace(each, payload=None) for r, each in returned.items() if r != first}
-            returned = {first: returned[first], **others}
-        if note:
-            cell.view.note(note)
-        return returned
-
-
-def _damage(group: WorkerGroup) -> str:
-    return reports.damage({s.rank: s.device for s in group.states if s.death is None})
-
-
-def _pack(
-    function: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    shared: SharedObjects,
-    ranks: int,
-) -> tuple[Payload, dict[str, Any]]:
-    """Also gives, by name, the values into which the function may write its results."""
-    packer = _Noting(vars(sys.modules["__main__"]), shared, ranks)
-    name = getattr(function, "__name__", "")
-    packer.add(name if name.isidentifier() else "function", function)
-    packer.add("args", tuple(args))
-    packer.add("kwargs", dict(kwargs))
-    given = {f"args[{i}]": v for i, v in enumerate(args)} | {**kwargs}
-    if isinstance(function, partial):
-        given |= {f"function.args[{i}]": v for i, v in enumerate(function.args)} | function.keywords
-    elif isinstance(function, MethodType):
-        given["self"] = function.__self__
-    variables = {id(v): name for name, v in list(packer.namespace.items()) if name[0] != "_"}
-    candidates = packer.used | {variables.get(id(v), name): v for name, v in given.items()}
-    watched = {name: value for name, value in candidates.items() if may_hold_results(value)}
-    packer.add("variables", watched)
-    return packer.finish(), watched
-
-
-class _Noting(ToRanks):
-    """Notes the models that it packs, and the variables that the cells' functions use."""
-
-    def __init__(self, namespace: dict[str, Any], shared: SharedObjects, ranks: int) -> None:
-        super().__init__(namespace, shared, ranks)
-        self.used: dict[str, Any] = {}
-
-    def globals_to_pack(self, used: dict[str, Any]) -> dict[str, Any]:
-        self.used.update(used)
-        return used
-
-    def reduce_definition(self, value: Any) -> Any:
-        if type(value) is FunctionType and value.__globals__ is self.namespace:
-            for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-                with suppress(ValueError):  # it is empty
-                    self.used.setdefault(name, cell.cell_contents)
-        return super().reduce_definition(value)
-
-    def unwrapped(self, value: Any) -> Any:
-        inner = super().unwrapped(value)
-        if inner is value and issubclass(type(value), torch.nn.Module):
-            self.introduce(value)
-        return inner
-
-
-def _open(returned: Returned, rank: int, shared: SharedObjects) -> Any:
-    if returned.payload is None:
-        return None
-    value, missing = unpacking.in_kernel(returned.payload, shared, "result")
-    if missing:
-        surface.current().note(unpacking.describe(missing, f"rank {rank}'s result"))
-    return value
-
-
-def _mention_lost_training(returned: Mapping[int, Returned], shared: SharedObjects) -> None:
-    tokens = {token for each in returned.values() for token in each.trained}
-    models = [shared[token] for token in tokens if token in shared]
-    if any(model not in _warned_about for model in models):
-        _warned_about.update(models)
-        surface.current().note(
-            "The ranks trained their own copies of the model, and the kernel's copy is unchanged. "
-            "To get the trained one, end the function with `return model`, and write "
-            "`model = notebook_launcher(...)`."
-        )
-
-
-def _mention_lost_writes(returned: Mapping[int, Returned], watched: Mapping[str, Any]) -> None:
-    lost = {name for each in returned.values() for name in each.written}
-    lost -= {name for each in returned.values() if each.payload for name in each.brought}
-    names = sorted(n for n in lost if (n, id(watched[n])) not in _warned_about_writes)
-    if names:
-        _warned_about_writes.update((name, id(watched[name])) for name in names)
-        surface.current().note(
-            f"The ranks wrote into their own copies of {', '.join(f'`{n}`' for n in names)}, and "
-            "the kernel's are unchanged. Return what you need from the function: "
-            "`notebook_launcher` gives rank 0's value, or every rank's with `results=\"all\"`."
-        )

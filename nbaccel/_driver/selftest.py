@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from nbaccel._config import resolve
 from nbaccel._config.settings import Settings
-from nbaccel._driver.launcher import Launch
+from nbaccel._driver.launch import Launch
 from nbaccel._host import plan
 from nbaccel._operations import broadcast
 from nbaccel.accelerator import Accelerator

@@ -13,6 +13,7 @@ from nbaccel._job.group import RankGroup, Steps
 from nbaccel._job.peers import Peers
 from nbaccel._protocol.messages import Stop, Task
 from nbaccel._rendezvous import nodes
+from nbaccel._rendezvous.store import Address, open_meeting
 from nbaccel._runtime import logs
 from nbaccel._serialization.shared_objects import SharedObjects
 
@@ -78,6 +79,12 @@ class WorkerGroup(RankGroup):
         super().release()
         self.meeting.release()
 
+    def renew_meeting(self) -> Address:
+        """A new store, for process groups in place of broken ones."""
+        self.meeting.close()
+        self.meeting = open_meeting(len(self.ranks))
+        return self.meeting.address
+
     def stop(self) -> Steps[list[int]]:
         """Let the ranks end as programs do. Returns those that had to be killed instead."""
         try:
@@ -93,15 +100,18 @@ class WorkerGroup(RankGroup):
         finally:
             self.close()
 
-    def abandon(self) -> Steps[None]:
-        """End the ranks after a failure. Those that are cleaning up finish in the background."""
+    def abandon(self, grace: float = 0) -> Steps[None]:
+        """End the ranks after a failure.
+
+        Those that are cleaning up have `grace` seconds, or without any finish in the background.
+        """
         self.meeting.close()
         for state in self.states:
             if state.busy and not (state.snapshots and state.snapshots[-1].interrupted):
                 self.signal([state], SIGKILL)
             self.send(state, Stop())
-        yield from self.wait(0.3, self._has_ended)
-        if not self._has_ended():
+        yield from self.wait(grace or 0.3, self._has_ended)
+        if not (grace or self._has_ended()):
             self.lingers = True
             thread = threading.Thread(target=self._linger, name="nbaccel cleanup", daemon=True)
             _lingering[:] = [*filter(threading.Thread.is_alive, _lingering), thread]

@@ -18,7 +18,7 @@ from nbaccel._forkserver.freshness import Freshness
 from nbaccel._ipc import descriptors
 from nbaccel._ipc.channel import Channel
 from nbaccel._ipc.descriptors import Descriptor
-from nbaccel._protocol.forkserver import Fork, KernelState, Preload
+from nbaccel._protocol.forkserver import Detached, Fork, KernelState, Preload
 from nbaccel._runtime import sources
 from nbaccel._serialization import inventory
 
@@ -36,6 +36,7 @@ _ALWAYS = (
     "nbaccel._tracking.hub",
     "nbaccel._strategies.ddp",
     "nbaccel._driver.launcher",
+    "nbaccel._agent.main",
 )
 _SPARES = 2
 """How many workers are forked ahead of a launch, of which forking would take a quarter."""
@@ -50,6 +51,7 @@ class _Server:
         self._channel, self._lifeline = channel, lifeline
         self._children: dict[int, Channel] = {}
         self._spares: list[tuple[int, Channel]] = []
+        self._wanted_spares = _SPARES
         self._unsafe: set[str] = set()
         self._checks_each_package, self._has_gpus = False, True
         self._freshness = Freshness()
@@ -83,7 +85,7 @@ class _Server:
                 signal.set_wakeup_fd(self._alarm.fileno(), warn_on_full_buffer=False)
                 self._report_exits(os.WNOHANG)
                 # Not while workers run, which need the cores.
-                has_chores = not self._children and len(self._spares) < _SPARES
+                has_chores = not self._children and len(self._spares) < self._wanted_spares
                 watched = [self._channel.fileno(), self._wake.fileno()]
                 ready, _, _ = select.select(watched, [], [], 0 if has_chores else None)
                 if not ready:
@@ -192,8 +194,11 @@ class _Server:
             try:
                 os.close(self._lifeline)
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                wiring = Channel(Descriptor(number)).receive().map(Descriptor.detach)
+                order = Channel(Descriptor(number)).receive()
                 os.setsid()
+                if isinstance(order, Detached):
+                    self._detach(order)
+                wiring = order.map(Descriptor.detach)
                 descriptors.die_with(wiring.lifeline)
                 gc.enable()
                 self._work(wiring)
@@ -201,6 +206,20 @@ class _Server:
                 os._exit(1)
         os.close(number)
         return pid, Channel(ours)
+
+    def _detach(self, order: Detached) -> NoReturn:
+        channel = order.channel.detach()
+        if not os.fork():  # Some front ends end all of a kernel's descendants with it.
+            gc.enable()
+            importlib.import_module(order.module).main(channel, self._serve_another)
+        os._exit(0)
+
+    def _serve_another(self, channel: int, lifeline: int) -> NoReturn:
+        """In a fork of a detached process, which has changed nothing that was imported."""
+        gc.disable()
+        self._channel, self._lifeline = Channel(Descriptor(channel)), lifeline
+        self._children, self._spares, self._wanted_spares = {}, [], 0
+        self.serve()
 
     def _employ(self, request: Fork) -> None:
         while True:

@@ -6,17 +6,21 @@ import pickle
 import subprocess
 import sys
 import threading
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from nbaccel._ipc import descriptors, wiring
 from nbaccel._ipc.channel import Channel
 from nbaccel._ipc.descriptors import Descriptor
-from nbaccel._protocol.forkserver import Fork, KernelState, Preload
+from nbaccel._protocol.forkserver import Detached, Fork, KernelState, Preload
 from nbaccel._runtime import events, sources
 from nbaccel._serialization import inventory
 from nbaccel.errors import ConfigError
 
 _METHODS = ("forkserver", "spawn")
+
+Serve = Callable[[int, int], object]
+"""Makes a fork of this process a fork server, given its channel and its lifeline."""
 
 
 def are_used() -> bool:
@@ -33,15 +37,19 @@ def _environment() -> dict[str, str]:
 
 
 class _Server:
-    def __init__(self) -> None:
+    def __init__(self, serve: Serve | None = None) -> None:
         self.owner, self.has_shell = os.getpid(), sources.ipython_shell() is not None
         ours, theirs = descriptors.socket_pair()
         self._lifeline = descriptors.pipe()
         lifeline = self._lifeline[0].fileno()
-        arguments = (theirs.fileno(), lifeline, self.has_shell)
-        self.process = wiring.start_python(
-            "_forkserver.server", arguments, lifeline, [theirs.fileno()], _environment()
-        )
+        self.process: subprocess.Popen[bytes] | None = None
+        if serve is None:
+            arguments = (theirs.fileno(), lifeline, self.has_shell)
+            self.process = wiring.start_python(
+                "_forkserver.server", arguments, lifeline, [theirs.fileno()], _environment()
+            )
+        else:
+            _fork(serve, theirs.detach(), os.dup(lifeline))
         theirs.close()
         self.channel = Channel(ours)
         self.modules_told = 0
@@ -64,6 +72,18 @@ class _Server:
         self.modules_told = len(modules)
 
 
+def _fork(serve: Serve, channel: int, lifeline: int) -> None:
+    if os.fork() == 0:
+        try:
+            os.setsid()
+            descriptors.die_with(lifeline)
+            serve(channel, lifeline)
+        finally:
+            os._exit(1)
+    os.close(channel)
+    os.close(lifeline)
+
+
 _lock = threading.RLock()
 _server: _Server | None = None
 _retired: list[_Server] = []
@@ -79,8 +99,14 @@ def _current() -> _Server:
     return _server
 
 
-def _is_running(process: "subprocess.Popen[bytes]") -> bool:
-    return process.poll() is None
+def _is_running(process: "subprocess.Popen[bytes] | None") -> bool:
+    return process is None or process.poll() is None
+
+
+def inherit(serve: Serve) -> None:
+    """In a process that came from a server, and has no threads: start a copy of that server."""
+    global _server
+    _server = _Server(serve)
 
 
 def discard() -> None:
@@ -93,7 +119,7 @@ def discard() -> None:
         _server = None
 
 
-def request(wirings: list[wiring.Wiring[Descriptor]]) -> list[Channel]:
+def request(wirings: Sequence[wiring.Wiring[Descriptor] | Detached]) -> list[Channel]:
     """Ask for a worker on each wiring. Its channel gives a process id, or closes on a refusal."""
     statuses = [descriptors.socket_pair() for _ in wirings]
     with _lock:

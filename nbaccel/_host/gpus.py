@@ -71,14 +71,29 @@ def _count_in_new_process(device_type: str, _masks: tuple[str | None, ...]) -> i
     return int(subprocess.run(command, capture_output=True, check=True).stdout.split()[-1])
 
 
-def mask(device_type: str, chosen: tuple[int, ...]) -> dict[str, str]:
+def mask(
+    device_type: str, chosen: tuple[int, ...], environment: Mapping[str, str] = os.environ
+) -> dict[str, str]:
     """The variable that shows only `chosen`, which are numbered among those visible now."""
     # ROCm obeys CUDA's variable, unless its own is set.
-    hip = device_type == "cuda" and os.environ.get("HIP_VISIBLE_DEVICES")
+    hip = device_type == "cuda" and environment.get("HIP_VISIBLE_DEVICES")
     variable = "HIP_VISIBLE_DEVICES" if hip else _MASKS[device_type]
-    shown = os.environ.get(variable)
+    shown = environment.get(variable)
     names = (shown.split(",")[index].strip() if shown else str(index) for index in chosen)
     return {variable: ",".join(names)}
+
+
+def identities(found: Devices, environment: Mapping[str, str]) -> list[str]:
+    """A name for each device that is the same in every process, whatever it has been shown."""
+    if found.type not in _MASKS:
+        return []
+    (shown,) = mask(found.type, found.indices, environment).values()
+    installed = _nvidia_gpus() if found.type == "cuda" else ()
+    return [
+        next((g.uuid for g in installed if name == g.index or g.uuid.startswith(name)), None)
+        or f"{found.type}-{name}"
+        for name in shown.split(",")
+    ]
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from contextlib import suppress
 import psutil
 
 from nbaccel._host import processes
-from nbaccel._host.plan import Plan
+from nbaccel._host.plan import Origin, Plan
 from nbaccel._host.processes import Process, RankLines
 from nbaccel._ipc.wiring import DUMP_STACK
 from nbaccel._protocol.messages import Exited, StackDump, Stopped
@@ -19,7 +19,6 @@ from nbaccel._protocol.setup import Setup
 from nbaccel._rendezvous.store import Meeting
 from nbaccel._runtime.events import Output
 from nbaccel._runtime.sources import Frame
-from nbaccel._serialization import inventory, process_state
 
 _log = logging.getLogger("nbaccel.host")
 
@@ -76,8 +75,10 @@ class LocalHost:
     """A `Host`. It does not wait for its ranks: messages queue until they are ready."""
 
     def __init__(self, plan: Plan, meeting: Meeting) -> None:
-        now, randomness = process_state.capture(), process_state.capture_randomness()
-        own_modules = inventory.take().own
+        origin = plan.origin or Origin.now()
+        now, randomness, own_modules = origin.state, origin.randomness, origin.own_modules
+        self.also_wakes: list[int] = []
+        """Descriptors that end a wait in `receive` when they can be read."""
         variables = [plan.variables(index, meeting) for index in range(plan.processes)]
         # The next launch needs the device's memory, but need not wait for the CPU's.
         self._awaits_exit = plan.devices.type != "cpu"
@@ -113,7 +114,9 @@ class LocalHost:
             for number in (each.channel.fileno(), *(p.fileno() for p, _ in each.pipes.values())):
                 poller.register(number, select.POLLIN)
                 owners[number] = rank
-        woken = dict.fromkeys(owners[number] for number, _ in poller.poll(seconds * 1000))
+        for number in self.also_wakes:
+            poller.register(number, select.POLLIN)
+        woken = dict.fromkeys(owners[n] for n, _ in poller.poll(seconds * 1000) if n in owners)
         news = [(rank, message) for rank in woken for message in connections[rank].read()]
         return news + [(r, dump) for r, each in connections.items() for dump in each.read_dump()]
 

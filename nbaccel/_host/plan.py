@@ -15,6 +15,7 @@ from nbaccel._rendezvous.store import Meeting
 from nbaccel._runtime import devices, events
 from nbaccel._runtime.devices import Devices
 from nbaccel._runtime.topology import Topology
+from nbaccel._serialization import inventory, process_state
 from nbaccel._strategies.xla.chips import Chips
 from nbaccel.errors import ConfigError
 
@@ -41,6 +42,21 @@ def threads_each(ranks: int) -> int:
     return max(1, torch.get_num_threads() // ranks)
 
 
+@dataclass(frozen=True, repr=False)
+class Origin:
+    """What new ranks take over from the kernel."""
+
+    state: process_state.ProcessState
+    randomness: process_state.Randomness
+    own_modules: Mapping[str, str]
+
+    @classmethod
+    def now(cls) -> "Origin":
+        return cls(
+            process_state.capture(), process_state.capture_randomness(), inventory.take().own
+        )
+
+
 @dataclass(frozen=True)
 class Plan:
     """One rank to a process, each on its own device."""
@@ -58,6 +74,9 @@ class Plan:
     """How many attempts have failed before this one."""
     environment: Mapping[str, str] = field(default_factory=dict)
     """What gives the ranks their devices."""
+    origin: Origin | None = None
+    """For ranks that the kernel does not start itself."""
+    threads_given: int = 0
 
     @property
     def processes(self) -> int:
@@ -65,7 +84,7 @@ class Plan:
 
     @property
     def threads(self) -> int:
-        return threads_each(self.ranks)
+        return self.threads_given or threads_each(self.ranks)
 
     def placement(self, process: int, meeting: Meeting) -> Placement:
         return _OneRank(meeting.topology(process, self.ranks), self.devices.for_rank(process))

@@ -15,6 +15,7 @@ from nbaccel._host import forks
 from nbaccel._ipc import descriptors, wiring
 from nbaccel._ipc.channel import Channel
 from nbaccel._ipc.descriptors import Descriptor
+from nbaccel._protocol.forkserver import Detached
 from nbaccel._runtime import sources
 from nbaccel._runtime.sources import Frame
 
@@ -128,6 +129,24 @@ def _output_pipe() -> tuple[Descriptor, Descriptor]:
         with suppress(OSError):  # between cells nothing reads it
             fcntl.fcntl(reading, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
     return reading, writing
+
+
+def start_detached(module: str) -> Channel:
+    """Run `module.main` in a process that is no descendant of this one. Returns a line to it."""
+    for _ in range(2 if forks.are_used() else 0):
+        ours, theirs = descriptors.socket_pair()
+        try:
+            forks.request([Detached(f"nbaccel.{module}", theirs)])[0].receive()
+            return Channel(ours)
+        except (EOFError, OSError):
+            forks.discard()
+        finally:
+            theirs.close()
+    ours, theirs = descriptors.socket_pair()
+    arguments = (theirs.fileno(), None, sources.ipython_shell() is not None)
+    wiring.start_python(module, arguments, None, [theirs.fileno()], os.environ).wait()
+    theirs.close()
+    return Channel(ours)
 
 
 def start(environments: Sequence[Mapping[str, str]], ranks_each: int) -> list[Process]:

@@ -15,13 +15,16 @@ DUMP_STACK = signal.SIGURG  # ignored by a process that is not ready for it
 
 _HOME = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 _BOOTSTRAP = """\
-import signal, sys
+import os, signal, sys
 signal.signal(signal.SIGINT, signal.SIG_IGN)
 sys.path[:] = {path!r}
 for stream in sys.stdout, sys.stderr:
     stream.reconfigure(encoding="utf-8", errors="backslashreplace")
 from nbaccel._ipc.descriptors import die_with
-die_with({lifeline})
+if (lifeline := {lifeline}) is not None:
+    die_with(lifeline)
+elif os.fork():
+    os._exit(0)
 from nbaccel.{module} import main
 main(*{arguments!r})
 """
@@ -57,12 +60,15 @@ def search_path() -> list[str]:
 def start_python(
     module: str,
     arguments: tuple[object, ...],
-    lifeline: int,
+    lifeline: int | None,
     descriptors: Sequence[int],
     environment: Mapping[str, str],
     output: int = subprocess.DEVNULL,
 ) -> "subprocess.Popen[bytes]":
-    """Run `module.main(*arguments)` in a new interpreter, out of reach of the kernel's signals."""
+    """Run `module.main(*arguments)` in a new interpreter, out of reach of the kernel's signals.
+
+    Without a `lifeline` it runs on by itself, in a child of the process that is returned.
+    """
     code = _BOOTSTRAP.format(
         path=search_path(), lifeline=lifeline, module=module, arguments=arguments
     )
@@ -72,7 +78,7 @@ def start_python(
         stdin=subprocess.DEVNULL,
         stdout=output,
         stderr=output,
-        pass_fds=[lifeline, *descriptors],
+        pass_fds=descriptors if lifeline is None else [lifeline, *descriptors],
         env=environment,
         start_new_session=True,
     )

@@ -28,6 +28,9 @@ class RankState:
     died_at: float = 0.0
     question: Ask | None = None
     left_debugger: bool = False
+    promise: messages.Promised | None = None
+    paused_in: int = 0
+    """The number of the last pause that it has reached."""
     snapshots: deque[Snapshot] = field(default_factory=lambda: deque(maxlen=8))
     """Of the present task, oldest first."""
     probed_at: float | None = None
@@ -110,6 +113,10 @@ class RankState:
                 self.question = message
             case messages.LeftDebugger():
                 self.left_debugger = True
+            case messages.Promised():
+                self.promise = message
+            case messages.Paused(pause):
+                self.paused_in = pause
             case messages.Stopped():
                 self.stopped, self.busy = True, False
             case Exited():

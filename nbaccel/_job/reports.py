@@ -16,6 +16,7 @@ from nbaccel._runtime import sources
 from nbaccel._runtime.sources import Frame
 from nbaccel._runtime.topology import name_ranks
 from nbaccel._serialization import unpacking
+from nbaccel._serialization.payload import Payload
 from nbaccel._serialization.shared_objects import SharedObjects
 from nbaccel.errors import (
     DeadlockError,
@@ -56,7 +57,7 @@ def raised(
     """For ranks that raised for reasons of their own. The earliest comes first."""
     own = [rank for rank in failed if not failed[rank].headline.startswith("DeadlockError")]
     order = sorted(own or failed, key=lambda rank: failed[rank].time)
-    errors = {rank: _rebuild(failed[rank], shared) for rank in order}
+    errors = {r: rebuild(failed[r].exceptions, failed[r].headline, shared) for r in order}
     alike: dict[str, list[int]] = {}
     for rank in order:
         alike.setdefault(failed[rank].headline, []).append(rank)
@@ -96,11 +97,12 @@ def _colour(traceback: str) -> str:
     )
 
 
-def _rebuild(failed: Failed, shared: SharedObjects) -> BaseException:
+def rebuild(exceptions: Payload | None, headline: str, shared: SharedObjects) -> BaseException:
+    """A rank's exception, from the fields of its `Failed`."""
     chain: list[tuple[Any, Any]] = []
-    if failed.exceptions is not None:
+    if exceptions is not None:
         with suppress(Exception):
-            chain = unpacking.in_kernel(failed.exceptions, shared, "the exception")[0]
+            chain = unpacking.in_kernel(exceptions, shared, "the exception")[0]
     cause = None
     for error, traceback in reversed(chain):
         if not isinstance(error, BaseException):
@@ -110,7 +112,7 @@ def _rebuild(failed: Failed, shared: SharedObjects) -> BaseException:
         if traceback:
             error.__traceback__ = tblib.Traceback.from_dict(traceback).as_traceback()
         cause = error
-    return cause or RuntimeError(failed.headline)
+    return cause or RuntimeError(headline)
 
 
 def _meanwhile(others: Mapping[int, Place]) -> list[str]:

@@ -25,7 +25,16 @@ class Preload:
 
 
 @dataclass(frozen=True)
+class Detached:
+    """In place of a worker's wiring: a process that outlives the kernel and the server."""
+
+    module: str
+    """Its `main` is given the number of `channel`, and a way to start a server of its own."""
+    channel: Descriptor
+
+
+@dataclass(frozen=True)
 class Fork:
-    wiring: Wiring[Descriptor]
+    wiring: Wiring[Descriptor] | Detached
     status: Descriptor
     """A channel for the worker's process id with the server's log, and later its exit code."""

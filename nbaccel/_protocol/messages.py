@@ -66,8 +66,30 @@ class Drawn:
 
 
 @dataclass(frozen=True)
+class Hold:
+    """Begins a pause: do not pass the next update until told. Answered by `Promised`."""
+
+    pause: int
+
+
+@dataclass(frozen=True)
+class PauseAt:
+    """Go on to this update, say `Paused`, and take tasks there until `Resume`."""
+
+    update: int
+
+
+@dataclass(frozen=True)
+class Resume:
+    """Ends a pause, or calls it off."""
+
+    interrupt: bool = False
+    """Whether a paused rank raises `KeyboardInterrupt` where it stands."""
+
+
+@dataclass(frozen=True)
 class Stop:
-    """RunTask the exit handlers, say `Stopped` and end."""
+    """Run the exit handlers, say `Stopped` and end."""
 
 
 # From a rank.
@@ -121,6 +143,19 @@ class Request:
 
     number: int
     data: bytes
+
+
+@dataclass(frozen=True)
+class Promised:
+    """The rank will not pass this update, counted from 1."""
+
+    pause: int
+    update: int
+
+
+@dataclass(frozen=True)
+class Paused:
+    pause: int
 
 
 @dataclass(frozen=True)

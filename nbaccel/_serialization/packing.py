@@ -6,8 +6,8 @@ import mmap
 import os
 import pickle
 import sys
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -249,16 +249,35 @@ class _RankNamespace:
 
 
 class ToKernel(Packer):
-    """Packs a rank's values, with a placeholder for each part that cannot be pickled."""
+    """Packs a rank's values, with a placeholder for each part that cannot be pickled.
 
-    def __init__(self, shared: SharedObjects) -> None:
+    Args:
+        known: The tokens that the reader is sure to have, if it may not be the kernel that sent
+            them. The other classes and functions then go along as the payload's `definitions`.
+    """
+
+    def __init__(self, shared: SharedObjects, known: Collection[int] | None = None) -> None:
         super().__init__()
-        self._shared = shared
+        self._shared, self._known = shared, known
         self._roots: Mapping[str, Any] = {}
+        self._unknown: dict[int, Any] = {}
+        self._definitions: Payload | None = None
 
     def add(self, label: str, value: Any) -> None:
         self._roots = {label: value}
         super().add(label, value)
+        # Not in `finish`, since a function may use a sharded model, which takes every rank.
+        if self._unknown:
+            readers = SharedObjects()
+            for token in filter(self._shared.__contains__, self._known or ()):
+                readers.add(token, self._shared[token])
+            packer = ToKernel(readers)
+            packer.add("definitions", self._unknown)
+            self._definitions = packer.finish()
+
+    def finish(self) -> Payload:
+        tokens = frozenset(self._unknown)
+        return replace(super().finish(), definitions=self._definitions, tokens=tokens)
 
     def add_variables(self, values: Mapping[str, Any]) -> None:
         """Pack one dict, whose parts errors will call by their keys."""
@@ -267,8 +286,11 @@ class ToKernel(Packer):
 
     def reduce_definition(self, value: Any) -> Any:
         # By value, it would rebind the methods of the kernel's own class to a copy of its globals.
-        token = self._shared.token(value)
-        return super().reduce_definition(value) if token is None else (unpacking.held, (token,))
+        if (token := self._shared.token(value)) is None:
+            return super().reduce_definition(value)
+        if self._known is not None and token not in self._known:
+            self._unknown[token] = value
+        return unpacking.held, (token,)
 
     def reduce_instance(self, value: Any) -> Any:
         return wrappers.custom_reduction(value) or super().reduce_instance(value)

@@ -11,3 +11,6 @@ class Payload:
 
     file: Descriptor
     contents_at: int
+    definitions: "Payload | None" = None
+    """The classes and functions of `tokens` themselves, for a kernel that does not have them."""
+    tokens: frozenset[int] = frozenset()

@@ -1,12 +1,14 @@
 """Remembers which objects both the kernel and a rank have, so that they are sent by reference."""
 
 import itertools
+import os
 import weakref
 from collections.abc import Callable, Collection
 from types import FunctionType
 from typing import Any
 
-_new_tokens = itertools.count()
+_new_tokens = itertools.count(int.from_bytes(os.urandom(6), "big") << 32)
+"""Ranks may outlive a kernel and meet another, whose tokens must be different ones."""
 
 
 def is_definition(value: object) -> bool:
@@ -46,6 +48,10 @@ class SharedObjects:
 
     def token(self, value: object) -> int | None:
         return self._tokens.get(id(value))
+
+    def definitions(self) -> frozenset[int]:
+        """The tokens of the classes and functions."""
+        return frozenset(token for token in list(self._values) if is_definition(self[token]))
 
     def __contains__(self, token: int) -> bool:
         return token in self._values

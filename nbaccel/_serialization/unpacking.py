@@ -71,6 +71,11 @@ def in_rank(
 
 def in_kernel(payload: Payload, shared: SharedObjects, label: str) -> tuple[Any, list[LeftBehind]]:
     """The value that a rank packed, on the CPU, and the parts that are missing from it."""
+    lacking, left = [token for token in payload.tokens if token not in shared], list[LeftBehind]()
+    if lacking and payload.definitions:
+        definitions, left = in_kernel(payload.definitions, shared, label)
+        for token in lacking:
+            shared.add(token, definitions[token])
     contents = _contents(payload)
     opening = _Opening(memory.Reader(payload.file, contents.blocks, share=False), contents, shared)
     try:
@@ -78,7 +83,17 @@ def in_kernel(payload: Payload, shared: SharedObjects, label: str) -> tuple[Any,
     except Exception:
         opening.missing.clear()
         [value] = _load(payload, opening, functools.partial(_LenientUnpickler, label=label), 1)
-    return value, opening.missing
+    return value, opening.missing + left
+
+
+def result(
+    payload: Payload | None, rank: int, shared: SharedObjects, note: Callable[[str], None]
+) -> Any:
+    """What a rank's function returned. No payload stands for `None`."""
+    value, missing = in_kernel(payload, shared, "result") if payload else (None, [])
+    if missing:
+        note(describe(missing, f"rank {rank}'s result"))
+    return value
 
 
 def describe(missing: Sequence[LeftBehind], what: str) -> str:

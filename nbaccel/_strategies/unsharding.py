@@ -46,6 +46,19 @@ def in_launch(keeps_result: bool) -> Iterator[None]:
         _launch = None
 
 
+@contextmanager
+def in_pause(keeps_result: bool) -> Iterator[None]:
+    """The same, around the packing of a value in the middle of a launch."""
+    assert _launch is not None
+    before, _launch.keeps_result = _launch.keeps_result, keeps_result
+    try:
+        yield
+        if _launch.gatherer is not None:
+            _launch.gatherer.help_others()
+    finally:
+        _launch.keeps_result = before
+
+
 class ParameterGatherer:
     """Numbers the sharded parameters of one `Accelerator`, so that any rank can ask for one."""
 

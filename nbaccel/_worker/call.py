@@ -7,11 +7,11 @@ from weakref import WeakSet
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from nbaccel._runtime import device_queue, recovery
+from nbaccel._runtime import device_queue, optimizer_steps, recovery
 from nbaccel._serialization.packing import ToKernel
 from nbaccel._serialization.payload import Payload
 from nbaccel._strategies import unsharding
-from nbaccel._worker import drawing
+from nbaccel._worker import drawing, regrouping
 from nbaccel._worker.rank import Rank
 from nbaccel._worker.writes import Writes
 
@@ -32,14 +32,24 @@ class Returned:
 class Call:
     payload: Payload
     """The function, its arguments, its keyword arguments, and the values to watch by name."""
-    wanted: bool
+    wanted: bool = True
+    in_background: bool = False
+    """Whether it may be paused, and any kernel may come for its result."""
+    item: int | None = None
+    """Which one of the arguments to pass, where many runs share a payload."""
 
     def run(self, rank: Rank, /) -> Returned:
+        if self.in_background:
+            rank.known = frozenset()
+            rank.pauses.count_updates()
+            optimizer_steps.track()
+            regrouping.track_replicated_modules()
         with unsharding.in_launch(self.wanted):
             return self._call(rank)
 
     def _call(self, rank: Rank) -> Returned:
         (function, args, kwargs, watched), entered = rank.unpack(self.payload)
+        args = args if self.item is None else [args[self.item]]
         witness = _Witness([each for each in entered if isinstance(each, torch.nn.Module)])
         writes = Writes(watched)
         with drawing.figures_shown():
@@ -53,7 +63,7 @@ class Call:
         # Making a sharded model whole takes every rank.
         if value is None or not (wanted or recovery.strategies_that_cannot_regroup()):
             return Returned(None, trained, frozenset(written))
-        packer = ToKernel(rank.shared)
+        packer = ToKernel(rank.shared, rank.known)
         packer.add("result", value)
         packed = packer.memo.copy() if written else {}
         brought = frozenset(

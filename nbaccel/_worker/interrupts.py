@@ -19,6 +19,7 @@ _INDIVISIBLE = tuple(
         ("torch", "optim", "optimizer.py"),
     )
 )
+_PAUSE = os.path.join("nbaccel", "_worker", "pauses.py")
 _RETRY_SECONDS = 0.003
 
 
@@ -89,7 +90,7 @@ def _in_library(frame: FrameType) -> bool:
 
 
 def _is_indivisible(frame: FrameType | None) -> bool:
-    while frame is not None and _in_library(frame):
+    while frame and _in_library(frame) and not frame.f_code.co_filename.endswith(_PAUSE):
         # Python only prints an exception that is raised in a finalizer.
         if frame.f_code.co_filename.endswith(_INDIVISIBLE) or frame.f_code.co_name == "__del__":
             return True

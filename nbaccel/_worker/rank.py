@@ -23,14 +23,17 @@ from nbaccel._protocol.messages import (
     Drained,
     Drawn,
     Failed,
+    Hold,
     Interrupt,
     LeftDebugger,
+    PauseAt,
     Probe,
     Ready,
     Release,
     Reply,
     Request,
     Response,
+    Resume,
     RunTask,
     Stop,
 )
@@ -44,6 +47,7 @@ from nbaccel._worker import failures, probing
 from nbaccel._worker.interrupts import Interrupts
 from nbaccel._worker.own_modules import OwnModules
 from nbaccel._worker.patches import hosting
+from nbaccel._worker.pauses import Pauses
 
 T = TypeVar("T")
 
@@ -73,6 +77,9 @@ class Rank:
         self.kept: dict[object, object] = {}
         self.released = False
         """Whether its process groups have been broken."""
+        self.known: frozenset[int] | None = None
+        """The tokens that a reader of its values has, unless that is the kernel that sent them."""
+        self.pauses = Pauses(channel.send, self._serve_in_pause)
         self._channel, self._process_state = channel, like
         self._thread = threading.current_thread()
         self._interrupts = Interrupts()
@@ -80,7 +87,7 @@ class Rank:
         self._draining = False
         if device.type != "cpu":
             optimizer_steps.track()
-        self._tasks: queue.SimpleQueue[RunTask | None] = queue.SimpleQueue()
+        self._tasks: queue.SimpleQueue[RunTask | Resume | None] = queue.SimpleQueue()
         self._replies: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         self._drawn = threading.Event()
         self._request_numbers = itertools.count()
@@ -91,7 +98,7 @@ class Rank:
         _thread.rank = self
         threading.Thread(target=self._listen, name="nbaccel control", daemon=True).start()
         self._channel.send(Ready())
-        while (order := self._tasks.get()) is not None:
+        while isinstance(order := self._tasks.get(), RunTask):
             _log.debug("starting %s on %s", type(order.task).__name__, self.device)
             outcome, order = self._perform(order), None
             _log.debug("%s", outcome.headline if isinstance(outcome, Failed) else "done")
@@ -99,6 +106,21 @@ class Rank:
                 outlet.end_call()
             self._report(outcome)
             del outcome
+
+    def _serve_in_pause(self) -> None:
+        """Run tasks in the middle of one. They neither end its bars nor count as its interrupt."""
+        self._interrupts.close()
+        known = self.known
+        while isinstance(order := self._tasks.get(), RunTask):
+            self._report(self._perform(order))
+        self.known = known
+        rendezvous.resume()
+        if order is None or order.interrupt:
+            if order is None:
+                self._tasks.put(None)
+            self._interrupts.delivered = True
+            raise KeyboardInterrupt
+        self._interrupts.open()
 
     @property
     def interrupted(self) -> bool:
@@ -151,13 +173,14 @@ class Rank:
                 self._interrupts.close()
         except BaseException as error:
             self._interrupts.close()
-            with suppress(Exception):
-                outlet.note_failure(error)
+            if not self.pauses.is_paused:
+                with suppress(Exception):
+                    outlet.note_failure(error)
             return failures.report(error, self._pack_exception)
         return Done(value, self.interrupted, exited)
 
     def _pack_exception(self, chain: object) -> Payload:
-        packer = ToKernel(self.shared)
+        packer = ToKernel(self.shared, self.known)
         packer.add("the exception", chain)
         return packer.finish()
 
@@ -178,6 +201,14 @@ class Rank:
                 self._tasks.put(message)
             case Stop():
                 self._tasks.put(None)
+            case Hold(pause):
+                self.pauses.hold(pause)
+            case PauseAt(update):
+                self.pauses.agree(update)
+            case Resume():
+                if self.pauses.end():
+                    self._interrupts.reset()
+                    self._tasks.put(message)
             case Probe(thorough):
                 # Bars' reports are rationed, so a stalled rank would seem to have stopped earlier.
                 with self._channel.sending, suppress(Exception):

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 
+from nbaccel._driver import repair
 from nbaccel._driver.foreground import Foreground
 from nbaccel._driver.workers import WorkerGroup
 from nbaccel._job import reports, stopping
 from nbaccel._protocol.messages import Failed
 from nbaccel._runtime.topology import name_ranks
 from nbaccel.errors import NbaccelError, RankDiedError
-from nbaccel.magics import _repair
 from nbaccel.magics._sharing.tracking import Sharing
+from nbaccel.magics._tasks.cells import TakeAssigned
 
 _RESTART = "`%nbaccel restart`"
 
@@ -71,7 +72,7 @@ class Health:
                 f"Still busy: {name_ranks(self.busy)}. The next cell will wait for it, "
                 "and interrupting that cell kills it."
             )
-        conditions = _repair.examine(cell)
+        conditions = repair.examine(cell)
         self._judge(conditions, interrupted)
         if self.beyond_repair:
             return self.beyond_repair
@@ -84,14 +85,14 @@ class Health:
             )
         return "The ranks keep their variables."
 
-    def _judge(self, conditions: dict[int, _repair.Condition], interrupted: bool) -> None:
+    def _judge(self, conditions: dict[int, repair.Condition], interrupted: bool) -> None:
         strategies = sorted({name for each in conditions.values() for name in each.strategies})
         if any(state.device.faulted for state in self._group.states):
             self.beyond_repair = (
                 f"A GPU fault lasts as long as its process, so training needs {_RESTART}. "
                 "Values that are on the CPU can still be pulled."
             )
-        elif strategies and (interrupted or _repair.needs_new_groups(conditions)):
+        elif strategies and (interrupted or repair.needs_new_groups(conditions)):
             self.beyond_repair = (
                 f"The ranks stopped at different points, from which {' and '.join(strategies)} "
                 f"cannot go on: training needs {_RESTART}, and the last checkpoint. Until then, "
@@ -105,7 +106,7 @@ class Health:
 
     def _hear(self, cell: Foreground) -> None:
         free = self._unheard - {*self.dead, *self.busy}
-        for rank, names in cell.run(dict.fromkeys(free, _repair.TakeAssigned())).items():
+        for rank, names in cell.run(dict.fromkeys(free, TakeAssigned())).items():
             self._sharing.assigned_in_rank(rank, names)
         self._unheard -= free
 
@@ -133,13 +134,13 @@ class Health:
         self._hear(cell)
         if not (collective and self._needs_repair) or self.dead or self.busy:
             return
-        conditions = _repair.examine(cell)
+        conditions = repair.examine(cell)
         self._judge(conditions, interrupted=False)
         if self.beyond_repair:
             cell.view.note(self.beyond_repair)
         elif self._group.meeting.machines == 1:
             try:
-                _repair.repair(cell, conditions)
+                repair.repair(cell, conditions)
             except NbaccelError as error:
                 self.beyond_repair = (
                     f"The ranks could not be joined up again, so training needs {_RESTART}. "

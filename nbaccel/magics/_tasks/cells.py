@@ -132,6 +132,12 @@ def _run(code: CodeType, namespace: dict[str, Any], notebook: Notebook) -> None:
 
 
 @dataclass(frozen=True)
+class TakeAssigned:
+    def run(self, rank: Rank, /) -> frozenset[str]:
+        return rank.own(Notebook).take_assigned()
+
+
+@dataclass(frozen=True)
 class Review:
     """Warn of optimizers that have lost their models, unless they are about to be replaced."""
 

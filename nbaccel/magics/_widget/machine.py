@@ -8,7 +8,7 @@ from importlib.util import find_spec
 import torch
 
 from nbaccel._config.settings import Settings
-from nbaccel._driver.launcher import Launch
+from nbaccel._driver.launch import Launch
 from nbaccel._engine import fp8
 from nbaccel._host import plan
 from nbaccel._host.gpus import visible

@@ -5,14 +5,13 @@ from dataclasses import dataclass
 
 from nbaccel._driver.foreground import Foreground
 from nbaccel._job import reports
-from nbaccel._rendezvous.store import Address, open_meeting
+from nbaccel._rendezvous.store import Address
 from nbaccel._runtime import device_queue, realign, recovery, store_barrier
 from nbaccel._runtime.topology import name_ranks
 from nbaccel._worker import regrouping
 from nbaccel._worker.patches import group_creation
 from nbaccel._worker.rank import Rank
 from nbaccel._worker.regrouping import Group
-from nbaccel.magics._tasks.cells import Notebook
 
 
 @dataclass(frozen=True)
@@ -27,12 +26,6 @@ class Condition:
     """Those in use that cannot move to new groups."""
     has_replicas: bool
     has_stepped: bool
-
-
-@dataclass(frozen=True)
-class TakeAssigned:
-    def run(self, rank: Rank, /) -> frozenset[str]:
-        return rank.own(Notebook).take_assigned()
 
 
 @dataclass(frozen=True)
@@ -127,13 +120,15 @@ def _replicated() -> realign.Models:
     return [(module, module.process_group) for module in regrouping.replicated_modules()]
 
 
+def regroup(cell: Foreground, conditions: Mapping[int, Condition]) -> None:
+    task = Regroup(tuple(groups_to_rebuild(conditions)), cell.group.renew_meeting())
+    cell.run(dict.fromkeys(cell.group.ranks, task))
+
+
 def repair(cell: Foreground, conditions: Mapping[int, Condition]) -> None:
     group = cell.group
     if needs_new_groups(conditions):
-        group.meeting.close()
-        group.meeting = open_meeting(len(group.ranks))
-        task = Regroup(tuple(groups_to_rebuild(conditions)), group.meeting.address)
-        cell.run(dict.fromkeys(group.ranks, task))
+        regroup(cell, conditions)
     chosen = {}
     if any(each.has_replicas for each in conditions.values()):
         chosen = realign.choose(cell.run(dict.fromkeys(group.ranks, Measure())))
