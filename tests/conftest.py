@@ -5,20 +5,23 @@ import tempfile
 import pytest
 from hypothesis import settings
 
+from tests.support.agents import end_agents
 from tests.support.kernel import Kernel
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-# No test reads the developer's own config, and torch_xla never looks for a cloud metadata server.
+# No test reads the developer's config or runs, and torch_xla never looks for a metadata server.
 _config_home = tempfile.TemporaryDirectory()
 os.environ["XDG_CONFIG_HOME"] = _config_home.name
+os.environ["XDG_STATE_HOME"] = _config_home.name
+os.environ.pop("NBACCEL_RUNS_DIR", None)
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer
 
 
 # The files of each of these folders share a kernel, so they run in order in one process.
-_SHARING = ("faults", "display", "magics", "launch", "libraries")
+_SHARING = ("faults", "display", "magics", "launch", "libraries", "background")
 # These share slow imports. A test file imports none of those as it is collected.
 _SHARING += ("bigmodel",)
 
@@ -52,6 +55,10 @@ def pytest_runtest_setup(item):
         can_share = found and os.environ.get("NBACCEL_SHARE_GPUS")
         if found < needed and (marker.kwargs.get("distinct") or not can_share):
             pytest.skip(f"needs {needed} GPU(s)")
+
+
+def pytest_sessionfinish():
+    end_agents(os.path.join(_config_home.name, "nbaccel", "runs"))
 
 
 @pytest.fixture(scope="module")

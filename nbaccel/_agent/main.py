@@ -14,7 +14,7 @@ from nbaccel._host import forks
 from nbaccel._ipc.channel import Channel
 from nbaccel._ipc.descriptors import Descriptor
 from nbaccel._runs import files, sockets
-from nbaccel._runs.claims import Claim
+from nbaccel._runs.claims import Claim, holders
 from nbaccel._runs.requests import Assignment
 from nbaccel._runtime import logs
 from nbaccel._serialization import process_state
@@ -47,6 +47,11 @@ def _work(kernel: Channel, serve: forks.Serve | None) -> None:
         claim = Claim(assignment.demand, folder.name, files.machine_folder())
         if claim.is_granted():
             folder.mark("running")
+        elif assignment.call is None:
+            owners = holders(assignment.demand.devices, files.machine_folder())
+            raise OSError(
+                f"too few {assignment.demand.kind} are free, since runs use them: {owners}"
+            )
     except OSError as error:
         kernel.send(str(error))
         raise

@@ -7,6 +7,7 @@ from nbaccel._agent import devices
 from nbaccel._agent.clients import Client, Listener
 from nbaccel._display.backlog import Backlog
 from nbaccel._driver.workers import WorkerGroup
+from nbaccel._host.local import LocalHost
 from nbaccel._job.rank_state import RankState
 from nbaccel._protocol.messages import Drawn, Failed, Interrupt, Reply, Request, Response, RunTask
 from nbaccel._runs.claims import Claim
@@ -23,6 +24,7 @@ from nbaccel._runs.requests import (
 from nbaccel._runtime.events import ClearOutput, Display, Event
 from nbaccel._serialization.shared_objects import SharedObjects
 
+_TICK = 0.05
 _MOST_UNSENT = 200
 """Lists of messages. A kernel reads none between cells, and then ranks that print must wait."""
 
@@ -30,7 +32,7 @@ _MOST_UNSENT = 200
 class Relay:
     def __init__(self, assignment: Assignment, listener: Listener, claim: Claim) -> None:
         self._folder, self._listener = assignment.folder, listener
-        self._plan = devices.granted(assignment.plan, claim) if claim.is_granted() else None
+        self._plan = devices.granted(assignment.plan, claim)
         self._kernel: tuple[Client, int] | None = None
         self._is_halted = self._has_failed = False
         self._jobs, self._in_cell = 0, list[int]()
@@ -44,21 +46,21 @@ class Relay:
     def run(self) -> None:
         """Leaves no folder: it would hold nothing, and its name would stay taken."""
         try:
-            if self._plan is not None:
-                self._relay(WorkerGroup(self._plan, SharedObjects()))
+            self._relay(WorkerGroup(self._plan, SharedObjects()))
         finally:
             if self._folder.path.exists():
                 self._folder.remove()
 
     def _relay(self, group: WorkerGroup) -> None:
+        assert isinstance(group.host, LocalHost)
         while not self._is_halted and self._folder.path.exists():
             is_clogged = self._kernel is not None and self._kernel[0].unsent > _MOST_UNSENT
             if self._kernel and not self._kernel[0].is_open:
                 self._kernel = None
             elif not is_clogged:
                 group.host.also_wakes = self._listener.descriptors
-                self._pass_up(group, group.host.receive(1.0))
-            for client, request in self._listener.receive(0.01 * is_clogged):
+                self._pass_up(group, group.host.receive(_TICK))
+            for client, request in self._listener.receive(_TICK * is_clogged):
                 self._take(group, client, request)
         if self._is_halted:
             for pause in group.stop():
@@ -88,6 +90,9 @@ class Relay:
                 self._note(group[rank], message)
                 if not isinstance(message, Drawn):
                     group.host.send(rank, message)
+            case OnHost("close"):
+                group.close()
+                self.halt()
             case OnHost("activity"):
                 client.send(Returned(group.host.activity()))
             case OnHost(method, arguments):

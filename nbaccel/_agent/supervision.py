@@ -177,9 +177,9 @@ def _never_started() -> Outcome:
 
 def _stopped(attempt: Attempt) -> Outcome:
     states = attempt.group.states
-    places = {s.rank: s.failure.stack for s in states if s.failure and s.failure.interrupted}
+    interrupted = {s.rank: s.place for s in states if s.failure and s.failure.interrupted}
     lines = ["The run was stopped before its function had returned."]
-    if places := {**attempt.places, **places}:
+    if places := {**attempt.places, **interrupted}:
         lines += ["The ranks were at:", diagnosis.table(places)]
     notes = [
         f"While it was being stopped, rank {s.rank} raised {s.failure.headline}"

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from nbaccel import __version__
-from nbaccel._cli import config, env, estimate, launch, test
+from nbaccel._cli import config, env, estimate, launch, runs, test
 from nbaccel.errors import NbaccelError
 
 
@@ -43,4 +43,5 @@ main.add_command(config.config)
 main.add_command(env.env)
 main.add_command(estimate.estimate_memory)
 main.add_command(launch.launch)
+main.add_command(runs.runs)
 main.add_command(test.test)

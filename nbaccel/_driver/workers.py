@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from signal import SIGKILL
 from typing import Any
 
+from nbaccel._host.base import WorkerHost
 from nbaccel._host.local import LocalHost
 from nbaccel._host.plan import Plan
 from nbaccel._job.group import RankGroup, Steps
@@ -29,6 +30,13 @@ _lingering: list[threading.Thread] = []
 class WorkerGroup(RankGroup):
     """The launcher uses one for a call, and the magic keeps one."""
 
+    host: WorkerHost
+    peers: Peers | None = None
+    lingers = False
+    """Whether a background thread has taken the group over, to close it."""
+    is_lent = False
+    """Whether a background cell has it, so that nothing else may receive from the ranks."""
+
     def __init__(
         self, plan: Plan, shared: SharedObjects, run_id: str = "", elect: bool = False
     ) -> None:
@@ -38,32 +46,32 @@ class WorkerGroup(RankGroup):
         self.plan, self.meeting = plan, nodes.meet(plan.settings, plan.ranks, run_id, elect)
         self.job_numbers = itertools.count(1)
         """For the jobs that run the user's code."""
-        self.lingers = False
-        """Whether a background thread has taken the group over, to close it."""
         # Long, since a kernel is also silent while a cell of its own holds the GIL.
         patience, status = max(5, plan.settings.rdzv_timeout), self.meeting.status
         self.peers = Peers(status, patience) if status else None
         try:
-            self.host = LocalHost(plan, self.meeting)
+            self.host = host = LocalHost(plan, self.meeting)
             super().__init__([self.host], world_size=self.meeting.world_size, shared=shared)
             if not plan.ranks_are_known:
-                self._ask_for_ranks()
+                self._ask_for_ranks(host)
         except BaseException:
             self.meeting.close()  # a dropped host ends its processes
             raise
 
-    def _ask_for_ranks(self) -> None:
+    def _ask_for_ranks(self, host: LocalHost) -> None:
         self.begin(dict.fromkeys(self.ranks, _WhoAreYou()))
         while self.busy and all(state.alive for state in self.states):
             self.receive(0.1)
         if len(numbers := self.values(self.ranks)) == len(self.states):
-            self.host.renumber(numbers)
+            host.renumber(numbers)
             for state in self.states:
                 state.rank = numbers[state.rank]
             self.states.sort(key=lambda state: state.rank)
 
     def ask_quietly(self, task: Task, seconds: float) -> dict[int, Any]:
         """The answers of those ranks that are free and quick. It needs no cell to show in."""
+        if self.is_lent:
+            return {}
         self.receive(0)
         asked = self.free_ranks
         self.begin(dict.fromkeys(asked, task))

@@ -27,3 +27,12 @@ class Host(Protocol):
 
     def close(self) -> None:
         """Kill whatever is left, at once."""
+
+
+class WorkerHost(Host, Protocol):
+    """One whose ranks take tasks."""
+
+    def pid(self, rank: int) -> int: ...
+
+    def activity(self) -> list[int]:
+        """Numbers that move while the ranks compute or write, and not while they sleep."""

@@ -72,7 +72,7 @@ class _Connection:
 
 
 class LocalHost:
-    """A `Host`. It does not wait for its ranks: messages queue until they are ready."""
+    """A `WorkerHost`. It does not wait for its ranks: messages queue until they are ready."""
 
     def __init__(self, plan: Plan, meeting: Meeting) -> None:
         origin = plan.origin or Origin.now()
@@ -134,7 +134,6 @@ class LocalHost:
             process.signal(number, children)
 
     def activity(self) -> list[int]:
-        """Numbers that move while the ranks compute or write, and not while they sleep."""
         numbers = [0]
         for process in self._processes:
             with suppress(psutil.Error, AttributeError):

@@ -38,6 +38,7 @@ class Job:
         peer_patience: How many seconds to wait for them, once this machine's ranks have finished.
         in_step: Whether the ranks must end having made the same number of collective calls.
         number: If the tasks run the user's code, the job's place among such jobs, from 1.
+        has_begun: Whether these are workers that another kernel has given their tasks.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class Job:
         peer_patience: float = math.inf,
         in_step: bool = False,
         number: int = 0,
+        has_begun: bool = False,
     ) -> None:
         self.done = False
         self.error: BaseException | None = None
@@ -58,11 +60,11 @@ class Job:
         """Whether any rank had not finished by itself."""
         self._group, self._peers = group, peers
         self._states = [group[rank] for rank in tasks]
-        self._are_programs = None in tasks.values()
+        self._are_programs = None in tasks.values() and not has_begun
         self._waits = WaitWatcher(group, self._states, peers)
         self._steps = self._run(timeout, peer_patience, in_step and not self._uneven_calls())
         self._pause = 0.0
-        group.begin(tasks, number)
+        group.begin({} if has_begun else tasks, number)
 
     def poll(self) -> list[JobEvent]:
         """Take the next step, after waiting a twentieth of a second at most for news."""

@@ -1,4 +1,4 @@
-"""The queue for a machine's devices. It is only locks on files, so it needs no process of its own."""
+"""The queue for a machine's devices. It is only locks on files, and has no process."""
 
 import os
 import time
@@ -49,7 +49,7 @@ class Claim:
             return True
         if self._is_behind():
             return False
-        held = {}
+        held: dict[int, Descriptor] = {}
         for index, device in enumerate(self._demand.devices):
             if len(held) < self._demand.count and (lock := files.lock(_path(self._folder, device))):
                 held[index] = lock

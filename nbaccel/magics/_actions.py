@@ -1,6 +1,7 @@
 """What each magic command does with its options."""
 
 from argparse import Namespace
+from functools import partial
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -8,7 +9,8 @@ from IPython.display import display
 
 from nbaccel._display import surface
 from nbaccel.magics import _control, _options, _script, _status
-from nbaccel.magics._session import Code, Session
+from nbaccel.magics._code import Code
+from nbaccel.magics._session import Session
 
 
 def _ranks(session: Session, option: str, text: str) -> list[int]:
@@ -29,7 +31,7 @@ def run_cell(shell: Any, options: Namespace, line: str, body: str) -> None:
         _announce("Started", session, is_asked=False)
     show = [] if options.show == "none" else _ranks(session, "--show", options.show)
     with _control.running_cell():
-        session.run(code, _ranks(session, "--ranks", options.ranks), show)
+        session.run(code, _ranks(session, "--ranks", options.ranks), show, options.background)
 
 
 def _announce(verb: str, session: Session, is_asked: bool) -> None:
@@ -41,13 +43,25 @@ def _announce(verb: str, session: Session, is_asked: bool) -> None:
 
 def start(shell: Any, options: Namespace) -> None:
     was_running = _control.running() is not None
-    session = _control.ensure(shell, options.num_processes, options.mixed_precision)
+    session = _control.ensure(shell, options.num_processes, options.mixed_precision, options.keep)
     _announce("Running", session, is_asked=was_running or options.num_processes is not None)
 
 
 def restart(shell: Any, options: Namespace) -> None:
-    session = _control.restart(shell, options.num_processes, options.mixed_precision)
+    session = _control.restart(shell, options.num_processes, options.mixed_precision, options.keep)
     surface.current().note(f"Restarted: {_status.heading(session)}")
+
+
+def attach(shell: Any, options: Namespace) -> None:
+    _control.attach(shell, options.name, partial(_announce, "Attached", is_asked=True))
+
+
+def show(_shell: Any, _: Namespace) -> None:
+    _control.require().show()
+
+
+def interrupt(_shell: Any, _: Namespace) -> None:
+    _control.require().interrupt()
 
 
 def stop(_shell: Any, _: Namespace) -> None:
@@ -76,6 +90,7 @@ def pull(_shell: Any, options: Namespace) -> None:
     elif options.rank is not None:
         session.pull(names, [_one_rank(session, "--rank", options.rank)], as_list=False)
     else:
+        session.await_background()
         session.group.receive(0)
         first, rank = session.group.ranks[0], session.health.best_source()
         why = "is damaged" if first in session.health.damaged else "cannot answer"

@@ -2,6 +2,7 @@
 
 import ast
 import re
+import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -9,8 +10,11 @@ from typing import Any
 
 from nbaccel._config.settings import Settings
 from nbaccel._driver import arguments
+from nbaccel._driver.background import kept
+from nbaccel._driver.workers import WorkerGroup
 from nbaccel._host import plan
 from nbaccel._job import reports
+from nbaccel._serialization.shared_objects import SharedObjects
 from nbaccel.errors import ConfigError, RankError
 from nbaccel.magics import _completion
 from nbaccel.magics._session import Session
@@ -54,12 +58,42 @@ def require() -> Session:
     return _session
 
 
-def ensure(shell: Any, ranks: int | None = None, mixed_precision: str | None = None) -> Session:
+def _start(shell: Any, wanted: plan.Plan, keep: str | None = None) -> Session:
+    group = WorkerGroup(wanted, SharedObjects()) if keep is None else kept.start(wanted, keep)
+    return Session(shell, group).begin()
+
+
+def attach(shell: Any, name: str, announce: Callable[[Session], None]) -> None:
+    if _session is not None and _session.name is None:
+        raise ConfigError(
+            "This kernel has ranks of its own. `%nbaccel pull` what you need, and end them with "
+            "`%nbaccel stop` first."
+        )
+    if _session is not None and _session.name == name and not _session.health.dead:
+        announce(_session)
+        return
+    group = kept.attach(name)
+    if _session is not None:
+        _session.leave()
+    session = _adopt(shell, Session(shell, group))
+    announce(session)
+    session.adopt(group.found)
+
+
+def ensure(
+    shell: Any,
+    ranks: int | None = None,
+    mixed_precision: str | None = None,
+    keep: str | None = None,
+) -> Session:
     """The running session, which must agree with what is asked, or else a new one."""
     wanted = arguments.settings(ranks, mixed_precision=mixed_precision)
     if _session is None:
-        return _adopt(shell, Session(shell, plan.for_settings(wanted)))
+        return _adopt(shell, _start(shell, plan.for_settings(wanted), keep))
     now = _session.plan
+    if keep is not None and keep != _session.name:
+        how = "end with the kernel" if _session.name is None else f"are kept as {_session.name!r}"
+        _refuse(f"The running ranks {how}", f"--keep {shlex.quote(keep)}")
     if ranks is not None and ranks != now.ranks:
         _refuse(f"{now.ranks} ranks are running, not {ranks}", f"-n {ranks}")
     if mixed_precision is not None and wanted.mixed_precision != now.settings.mixed_precision:
@@ -77,9 +111,17 @@ def _refuse(fact: str, option: str) -> None:
     )
 
 
-def restart(shell: Any, ranks: int | None = None, mixed_precision: str | None = None) -> Session:
+def restart(
+    shell: Any,
+    ranks: int | None = None,
+    mixed_precision: str | None = None,
+    keep: str | None = None,
+) -> Session:
     """What is not asked for stays as it was, unless the widget or the config has changed it."""
+    if keep is not None and not (_session and _session.name == keep):
+        kept.require_free(keep)
     if _session is not None:
+        keep = _session.name if keep is None else keep
         before, now = _defaults_at_start, arguments.settings(None)
         if ranks is None and now.num_processes == before.num_processes:
             ranks = _session.plan.ranks
@@ -92,12 +134,15 @@ def restart(shell: Any, ranks: int | None = None, mixed_precision: str | None = 
     except (ConfigError, RankError) as error:
         raise reports.extend(error, "The running ranks were left as they are.") from None
     try:
+        if new is not None and keep is not None:
+            new.stop()  # They were only a trial, since an agent has to start the real ones.
+            new = None
         stop()
     except BaseException:
         if new is not None:
             new.group.close()
         raise
-    return _adopt(shell, new or Session(shell, wanted))
+    return _adopt(shell, new or _start(shell, wanted, keep))
 
 
 def _try_beside(old: Session, shell: Any, wanted: plan.Plan) -> Session | None:
@@ -115,7 +160,7 @@ def _try_beside(old: Session, shell: Any, wanted: plan.Plan) -> Session | None:
         alone = replace(settings, num_machines=1, machine_rank=0, main_process_port=None)
         trial = replace(wanted, settings=replace(alone, num_processes=wanted.ranks))
     try:
-        session = Session(shell, trial)
+        session = _start(shell, trial)
     except RankError as error:
         if isinstance(error.original, ConfigError):
             raise ConfigError(str(error.original)) from None

@@ -56,6 +56,10 @@ class Health:
             failed, key=lambda r: (failed[r].interrupted or failed[r].echo, failed[r].time)
         )
 
+    def assume_failure(self) -> None:
+        """For a cell that has failed in another kernel."""
+        self._needs_repair = True
+
     def after_failure(self, cell: Foreground) -> str:
         """Take stock, and say what state the ranks are in. Repairs wait for the next cell."""
         state = self._take_stock(cell)

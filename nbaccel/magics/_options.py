@@ -141,6 +141,9 @@ def _cell() -> Parser:
     parser.add_argument(
         "--show", default="all", metavar="RANKS", help="whose output is shown: ranks, all or none"
     )
+    parser.add_argument(
+        "--background", action="store_true", help="free the kernel; `%%nbaccel show` follows it"
+    )
     return parser
 
 
@@ -149,6 +152,9 @@ def _commands() -> dict[str, Parser]:
         "start": "Start the ranks now, ahead of the first %%distributed cell.",
         "stop": "End the ranks. Their variables are lost, so pull what you need first.",
         "restart": "End the ranks and start new ones, as many as before unless -n is given.",
+        "attach": "Drive the ranks that were started with --keep, with all their variables.",
+        "show": "Follow the background cell, or replay the last cell's output.",
+        "interrupt": "Stop the background cell. The ranks keep their variables.",
         "status": "Show each rank's device, memory and state.",
         "config": "Show the configuration widget.",
         "push": "Send variables to the ranks now, in place of the ranks' own.",
@@ -157,8 +163,11 @@ def _commands() -> dict[str, Parser]:
         "debug": "Open a post-mortem on the last failed cell.",
     }
     parsers = {name: Parser(f"%nbaccel {name}", text) for name, text in described.items()}
-    parsers["start"].with_settings()
-    parsers["restart"].with_settings()
+    for name in ("start", "restart"):
+        parsers[name].with_settings().add_argument(
+            "--keep", metavar="NAME", help="let them outlive the kernel, under this name"
+        )
+    parsers["attach"].add_argument("name", metavar="NAME", help="as it was given to --keep")
     parsers["push"].with_names().add_argument("--ranks", default="all", help="as in 0,2-3")
     source = parsers["pull"].with_names().add_mutually_exclusive_group()
     source.add_argument("--rank", metavar="RANK", help="take them from this rank")
@@ -182,7 +191,7 @@ COMMANDS = _commands()
 
 
 def overview() -> str:
-    listed = "\n".join(f"  {name:<8} {parser.description}" for name, parser in COMMANDS.items())
+    listed = "\n".join(f"  {name:<9} {parser.description}" for name, parser in COMMANDS.items())
     return f"usage: %nbaccel COMMAND [options]\n\n{listed}\n\n`%nbaccel pull --help` lists options."
 
 

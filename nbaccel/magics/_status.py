@@ -44,7 +44,8 @@ class Status:
 def heading(session: Session) -> str:
     plan = session.plan
     count = f"{plan.ranks} rank{'s' * (plan.ranks > 1)}"
-    return f"{count} on {plan.devices.type}, mixed precision {plan.settings.mixed_precision}."
+    kept = "" if session.name is None else f", kept as {session.name!r}"
+    return f"{count} on {plan.devices.type}, mixed precision {plan.settings.mixed_precision}{kept}."
 
 
 def of(session: Session | None) -> Status:

@@ -72,7 +72,9 @@ def start(
     except BaseException as error:
         made.remove()  # An agent that has started ends when it finds its folder gone.
         if isinstance(error, EOFError | OSError):
-            raise RunError(f"The run could not be started: {error or 'its agent died'}.") from None
+            raise RunError(
+                f"{made.name!r} could not be started: {error or 'its agent died'}."
+            ) from None
         raise
     finally:
         lock.close()

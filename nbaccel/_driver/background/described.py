@@ -80,7 +80,7 @@ def _is_literal(value: Any, depth: int = 0) -> bool:
         is_small = len(value) <= _MOST_FIELDS and depth < _DEEPEST
         return is_small and all(_is_literal(each, depth + 1) for each in value)
     is_of_torch = type(value).__module__ == "torch" and type(value).__name__ in ("dtype", "device")
-    kinds = numbers.Number | str | enum.Enum | os.PathLike | range | None
+    kinds = (numbers.Number, str, enum.Enum, os.PathLike, range, type(None))
     return is_of_torch or isinstance(value, kinds)
 
 

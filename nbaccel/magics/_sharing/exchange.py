@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -12,13 +13,14 @@ from nbaccel._driver.foreground import Foreground, attend
 from nbaccel._driver.workers import WorkerGroup
 from nbaccel._job import reports
 from nbaccel.errors import ConfigError, NbaccelError, RankError
+from nbaccel.magics import _records
 from nbaccel.magics._sharing import activity, modules, names, whereabouts
 from nbaccel.magics._sharing.changes import ChangeSender
 from nbaccel.magics._sharing.delivery import VariableSender
 from nbaccel.magics._sharing.divergence import Divergence
 from nbaccel.magics._sharing.tracking import Sharing
 from nbaccel.magics._tasks import receiving
-from nbaccel.magics._tasks.merging import CompareSettings
+from nbaccel.magics._tasks.merging import Compare, CompareSettings
 
 
 class Exchange:
@@ -55,6 +57,23 @@ class Exchange:
         with keyboard.interruptible():
             for note in self._divergence.edited_copies(reached - (roots - usage.reads)):
                 cell.view.note(note)
+
+    def adopt(self, cell: Foreground, stamps: Mapping[str, int]) -> None:
+        """Take over ranks that another kernel has left. Their variables hold against `stamps`."""
+        sharing, ranks = self.sharing, self._group.free_ranks
+        theirs = cell.run(dict.fromkeys(ranks, receiving.ForgetKernel()))
+        with sharing.as_of(stamps):
+            for rank in ranks:
+                sharing.assigned_in_rank(rank, theirs[rank])
+        both = {name for rank in ranks for name in sharing.followed(rank)}
+        both = {name for name in both if not isinstance(sharing.namespace[name], ModuleType)}
+        answers = cell.run(dict.fromkeys(ranks, Compare(dict.fromkeys(both)))).values()
+        ours = {name: _records.summary(sharing.namespace[name]) for name in both}
+        if differ := sorted({n for each in answers for n in each if each[n] != ours[n]}):
+            cell.view.note(
+                f"The kernel has other values than the ranks for {', '.join(differ)}. The ranks "
+                "keep theirs until you assign one again, or `%nbaccel push` it."
+            )
 
     def require_in_kernel(self, wanted: Sequence[str]) -> None:
         for name in wanted:
@@ -110,9 +129,10 @@ class Exchange:
         if name and name not in self.sharing.namespace:
             notes += filter(None, [whereabouts.for_kernel(name, self._names_in_ranks())])
         self._failed_in_ranks = False
-        questions = self._divergence.to_compare(used, ranks := self._group.free_ranks)
+        ranks = [] if self._group.is_lent else self._group.free_ranks
+        questions = self._divergence.to_compare(used, ranks)
         evaluated = map(self.sharing.namespace.get, usage.evaluates)
-        settings = self._settings.used(evaluated, usage.attributes)
+        settings = self._settings.used(evaluated, usage.attributes) if ranks else None
         if (questions or settings) and not isinstance(error, KeyboardInterrupt):
             # The next %%distributed cell reports a rank that has died.
             with suppress(NbaccelError, KeyboardInterrupt), attend(self._group) as cell:

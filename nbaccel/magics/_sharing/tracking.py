@@ -2,7 +2,8 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
@@ -43,6 +44,7 @@ class Sharing:
     _bindings: dict[str, _Binding] = field(default_factory=dict)
     _copies: dict[int, dict[str, Copy]] = field(default_factory=lambda: defaultdict(dict))
     _cell: int = 0
+    _as_of: Mapping[str, int] | None = None
 
     def has(self, name: str) -> bool:
         """Whether the user has a variable of this name in the kernel."""
@@ -114,7 +116,23 @@ class Sharing:
 
     def assigned_in_rank(self, rank: int, names: Iterable[str]) -> None:
         for name in names:
-            self._follow(rank, name, is_own=True)
+            if self._as_of is None or not self.has(name) or self._is_as_of_then(name):
+                self._follow(rank, name, is_own=True)
+
+    def _is_as_of_then(self, name: str) -> bool:
+        return self.stamp(name) == (self._as_of or {}).get(name)
+
+    def stamps(self) -> dict[str, int]:
+        return {name: self.stamp(name) for name in list(self.namespace) if self.has(name)}
+
+    @contextmanager
+    def as_of(self, stamps: Mapping[str, int]) -> Iterator[None]:
+        """The ranks' assignments in the block count as made when `stamps` were taken."""
+        self._as_of = stamps
+        try:
+            yield
+        finally:
+            self._as_of = None
 
     def take_pulled(self, pulled: Mapping[str, Any], ranks: Collection[int]) -> None:
         """Bind what was pulled, in a way that is no assignment."""

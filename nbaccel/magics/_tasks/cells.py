@@ -42,7 +42,10 @@ class Notebook:
 
 @dataclass(frozen=True)
 class Begin:
+    is_kept: bool = False
+
     def run(self, rank: Rank, /) -> None:
+        rank.known = frozenset() if self.is_kept else None
         rank.own(Notebook)
         optimizer_steps.track()
         regrouping.track_replicated_modules()

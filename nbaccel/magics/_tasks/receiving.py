@@ -12,6 +12,7 @@ from nbaccel._serialization import fingerprints
 from nbaccel._serialization.packing import ToKernel
 from nbaccel._serialization.payload import Payload
 from nbaccel._serialization.process_state import ProcessState
+from nbaccel._serialization.shared_objects import SharedObjects
 from nbaccel._worker.rank import Rank
 from nbaccel.magics._tasks.merging import Received
 
@@ -50,6 +51,16 @@ class Receive:
 class ListNames:
     def run(self, rank: Rank, /) -> list[str]:
         return [name for name in rank.namespace if isinstance(name, str)]
+
+
+@dataclass(frozen=True)
+class ForgetKernel:
+    """Another kernel has attached, which shares no object with the rank yet."""
+
+    def run(self, rank: Rank, /) -> list[str]:
+        rank.shared = SharedObjects()
+        rank.kept.pop(Received, None)
+        return ListNames().run(rank)
 
 
 @dataclass(frozen=True)
