@@ -29,7 +29,8 @@ integration: $(VENV)/.integration  ## Needs Chromium, SLURM and micromamba: see 
 		$(BIN)/pytest -n 2 --dist loadgroup tests/magics tests/display -m 'not integration'
 
 soak: $(READY)
-	NBACCEL_SOAK_ROUNDS=500 $(BIN)/pytest -s -m integration --timeout 3600 tests/faults/test_soak.py
+	NBACCEL_SOAK_ROUNDS=500 $(BIN)/pytest -s -m integration --timeout 3600 \
+		tests/faults/test_soak.py tests/background/test_soak.py
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -5,6 +5,9 @@ from typing import TYPE_CHECKING
 
 import click
 
+from nbaccel._driver.background import tables
+from nbaccel._runs import folder
+
 if TYPE_CHECKING:
     from nbaccel._driver.background.run import Run
 
@@ -26,9 +29,7 @@ def runs(context: click.Context) -> None:
 @runs.command("list")
 def list_runs() -> None:
     """List the runs, oldest first."""
-    from nbaccel._driver.background import overview
-
-    click.echo(overview.runs())
+    click.echo(tables.listing(folder.listed()).text)
 
 
 @runs.command()

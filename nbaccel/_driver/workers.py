@@ -1,12 +1,16 @@
 """This machine's workers as a group, from their start to their end."""
 
 import itertools
+import os
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from signal import SIGKILL
 from typing import Any
 
+from nbaccel._display import surface
+from nbaccel._host import gpus
 from nbaccel._host.base import WorkerHost
 from nbaccel._host.local import LocalHost
 from nbaccel._host.plan import Plan
@@ -15,8 +19,10 @@ from nbaccel._job.peers import Peers
 from nbaccel._protocol.messages import Stop, Task
 from nbaccel._rendezvous import nodes
 from nbaccel._rendezvous.store import Address, open_meeting
+from nbaccel._runs import claims, files
 from nbaccel._runtime import logs
 from nbaccel._serialization.shared_objects import SharedObjects
+from nbaccel.errors import RunError
 
 _IDLE_SECONDS = 5.0
 """How long a rank that is asked to stop may do nothing at all before it is killed."""
@@ -43,6 +49,8 @@ class WorkerGroup(RankGroup):
         logs.configure()
         while _lingering and plan.devices.type != "cpu":
             _lingering.pop().join()  # they hold the devices
+        if plan.devices.type != "cpu" and plan.origin is None:
+            _mention_runs_on(plan)
         self.plan, self.meeting = plan, nodes.meet(plan.settings, plan.ranks, run_id, elect)
         self.job_numbers = itertools.count(1)
         """For the jobs that run the user's code."""
@@ -137,6 +145,17 @@ class WorkerGroup(RankGroup):
     def close(self) -> None:
         super().close()
         self.meeting.close()
+
+
+def _mention_runs_on(plan: Plan) -> None:
+    """A cell's ranks never queue, and they take the first GPUs."""
+    used = gpus.identities(plan.devices, {**os.environ, **plan.environment})[: plan.ranks]
+    with suppress(OSError, RunError):
+        if not plan.devices.shared and (names := claims.holders(used, files.machine_folder())):
+            surface.current().note(
+                f"These ranks share their GPUs with {', '.join(map(repr, names))} in the "
+                "background. `gpu_ids` chooses others, and `background=True` waits for free ones."
+            )
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from nbaccel._worker.rank import Rank
 def _variables(rank: Rank) -> dict[str, Any]:
     """The launched function's locals, then those of what it has called, then its globals."""
     found = dict(rank.namespace)
-    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
     own = [frame for frame in frames if not sources.is_library(frame.f_code.co_filename)]
     # The launched function may be an installed package's.
     for frame in own or [f for f in frames if not sources.is_ours(f.f_code.co_filename)]:

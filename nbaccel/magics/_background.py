@@ -12,6 +12,7 @@ from nbaccel._display.reports import Metrics
 from nbaccel._display.view import View
 from nbaccel._driver import foreground
 from nbaccel._driver.workers import WorkerGroup
+from nbaccel._job.diagnosis import Place
 from nbaccel._job.events import FromRank, JobEvent, Question, Waiting
 from nbaccel._job.job import Job
 from nbaccel._runtime.events import Event
@@ -61,10 +62,13 @@ class BackgroundCell:
         self.question: Question | None = None
         self.has_mentioned_question = False
         self._recorder = Recorder(foreground.records_of(group))
-        self._lock, self._giving_back = threading.Lock(), False
+        self._lock = threading.Lock()
         self._follower: queue.SimpleQueue[list[JobEvent]] | None = None
         self._take([FromRank(*each) for each in earlier])
-        group.is_lent = True
+        self._borrow()
+
+    def _borrow(self) -> None:
+        self._group.is_lent, self._giving_back = True, False
         self._thread = threading.Thread(target=self._poll, name="nbaccel cell", daemon=True)
         self._thread.start()
 
@@ -77,10 +81,24 @@ class BackgroundCell:
         self._thread.join()
         self._group.is_lent = False
 
+    def locate(self) -> dict[int, Place]:
+        self.give_back()
+        try:
+            steps = self._group.locate(self._group.states)
+            while True:
+                self._group.receive(next(steps))
+        except StopIteration as end:
+            places: dict[int, Place] = end.value
+            return places
+        finally:
+            self._borrow()
+
     def _poll(self) -> None:
         while not (self.job.done or self._giving_back):
             self._take(self.job.poll())
-        self._recorder.close()
+        if self.job.done:
+            self._take(self._group.take_events())
+            self._recorder.close()
 
     def _take(self, events: list[JobEvent]) -> None:
         with self._lock:

@@ -319,8 +319,8 @@ class Session:
             cell.run({rank: cells.PostMortem()})
 
     def stacks(self) -> str:
-        if self._background is not None:  # Its job asks the ranks twice a second.
-            return reports.stacks({state.rank: state.place for state in self.group.states})
+        if self._background is not None:
+            return reports.stacks(self._background.locate())
         with attend(self.group) as cell:
             cell.catch_up()
             now = cell.drive(self.group.locate(self.group.busy))

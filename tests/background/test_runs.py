@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+import nbaccel
 from tests.background.conftest import wait_for
 from tests.support import agents
 
@@ -222,6 +223,7 @@ def test_training_that_is_not_returned_is_mentioned(kernel):
     )
 
 
+@pytest.mark.integration
 def test_the_command_lists_follows_and_stops(kernel, root):
     def command(*words):
         environment = {**os.environ, "NBACCEL_RUNS_DIR": str(root)}
@@ -238,6 +240,4 @@ def test_the_command_lists_follows_and_stops(kernel, root):
 
 
 def test_star_keeps_the_builtin_map():
-    namespace = {}
-    exec("from nbaccel import *", namespace)
-    assert "attach" in namespace and "map" not in namespace
+    assert "attach" in nbaccel.__all__ and "map" not in nbaccel.__all__

@@ -51,9 +51,9 @@ def test_runs_a_queue_and_kept_ranks_outlive_their_kernel(kernel, doomed_kernel,
     assert "running a cell" in kernel.run("%nbaccel attach big").text
     (root.parent / "go").touch()
 
-    kernel.run("pulled = run.pull('model'); model, updates = finish(run)")
-    assert kernel.value("distance(model, after(updates))") < 1e-5
-    assert kernel.value("type(model) is type(pulled) and type(model) is not Net")
+    kernel.run("pulled = run.pull('model'); final, updates = finish(run)")
+    assert kernel.value("distance(final, after(updates))") < 1e-5
+    assert kernel.value("type(final) is type(pulled) and type(final) is not Net")
     kernel.run("theirs, x = last.result(), torch.ones(4)")
     assert kernel.value("(theirs(x) - theirs.layers(x)).item()") == pytest.approx(5)
     kernel.run("try: nbaccel.attach('item-0').result()\nexcept KeyError as error: caught = error")
