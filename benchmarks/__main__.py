@@ -7,7 +7,7 @@ from importlib.metadata import version
 
 import torch
 
-from benchmarks import cells, faults, growth, launching, training
+from benchmarks import background, cells, faults, growth, launching, training
 
 SUITES = {
     "relaunch": launching.relaunch,
@@ -16,6 +16,7 @@ SUITES = {
     "argument": launching.large_argument,
     "import": launching.importing,
     "cell": cells.empty_cell,
+    "background": background.background,
     "epoch": training.epoch,
     "transformer": training.transformer,
     "checkpoint": training.checkpoint,

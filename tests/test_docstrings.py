@@ -8,7 +8,7 @@ import pytest
 import nbaccel
 import nbaccel.logging
 import nbaccel.utils
-from tests.support.reference import FAMILIES
+from tests.support.reference import FAMILIES, public_names
 
 METHODS = {
     name: method
@@ -19,8 +19,13 @@ METHODS = {
 FUNCTIONS = {
     f"{module.__name__}.{name}": value
     for module in (nbaccel, nbaccel.utils, nbaccel.logging, nbaccel.state, nbaccel.data_loader)
-    for name in module.__all__
+    for name in public_names(module)
     if inspect.isfunction(value := getattr(module, name)) and not FAMILIES.fullmatch(name)
+}
+FUNCTIONS |= {
+    f"Run.{name}": method
+    for name, method in inspect.getmembers(nbaccel.Run, inspect.isfunction)
+    if not name.startswith("_")
 }
 CLASSES = {
     kind.__name__: kind for kind in (nbaccel.Accelerator, nbaccel.PartialState, nbaccel.LocalSGD)

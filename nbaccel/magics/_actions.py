@@ -57,11 +57,11 @@ def attach(shell: Any, options: Namespace) -> None:
 
 
 def show(_shell: Any, _: Namespace) -> None:
-    _control.require().show()
+    _control.require().following.show()
 
 
 def interrupt(_shell: Any, _: Namespace) -> None:
-    _control.require().interrupt()
+    _control.require().following.interrupt()
 
 
 def stop(_shell: Any, _: Namespace) -> None:
@@ -90,7 +90,7 @@ def pull(_shell: Any, options: Namespace) -> None:
     elif options.rank is not None:
         session.pull(names, [_one_rank(session, "--rank", options.rank)], as_list=False)
     else:
-        session.await_background()
+        session.following.wait()
         session.group.receive(0)
         first, rank = session.group.ranks[0], session.health.best_source()
         why = "is damaged" if first in session.health.damaged else "cannot answer"

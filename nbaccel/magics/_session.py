@@ -18,8 +18,9 @@ from nbaccel._runs.requests import Attached
 from nbaccel._runtime.topology import name_ranks
 from nbaccel._serialization import functions, process_state, unpacking
 from nbaccel.errors import ConfigError, NbaccelError
-from nbaccel.magics._background import BackgroundCell, LastCell, replay
+from nbaccel.magics._background import BackgroundCell, LastCell
 from nbaccel.magics._code import Code
+from nbaccel.magics._following import Following
 from nbaccel.magics._health import Health
 from nbaccel.magics._sharing import modules, names
 from nbaccel.magics._sharing.exchange import Exchange
@@ -41,8 +42,7 @@ class Session:
         self.last_places: dict[int, Place] = {}
         self.has_variables = False
         """Whether a cell has run, so that the ranks may hold what the kernel does not."""
-        self._last: LastCell | None = None
-        self._background: BackgroundCell | None = None
+        self.following = Following(group, self._finish_background)
         self._stamps_at_attach: Mapping[str, int] | None = None
         """Until the ranks have been free to say which variables they have."""
 
@@ -58,22 +58,21 @@ class Session:
 
     def adopt(self, found: Attached) -> None:
         self.has_variables, self._stamps_at_attach = True, self._sharing.stamps()
-        self._last = LastCell("the last kernel's cell", found.in_cell or self.group.ranks, None)
+        last = LastCell("the last kernel's cell", found.in_cell or self.group.ranks, None)
+        self.following.last = last
         if found.has_failed:
             self.health.assume_failure()
         if found.in_cell:
             job = Job(self.group, dict.fromkeys(found.in_cell), in_step=True, has_begun=True)
-            self._background = BackgroundCell(
-                self.group, job, self._last, self._stamps_at_attach, found.events
-            )
-            if not self._background.has_ended(0.5):
+            running = BackgroundCell(self.group, job, last, self._stamps_at_attach, found.events)
+            self.following.running = running
+            if not running.has_ended(0.5):
                 surface.current().note("They are running a cell, which `%nbaccel show` follows.")
                 return
-            self._settle(self._background)
-            self._mention_unseen_error()
+            self.following.wait()
         else:
             for rank, event in found.events:
-                self._last.backlog.add(rank, event)
+                last.backlog.add(rank, event)
         with attend(self.group) as cell:
             self._adopt_variables(cell)
 
@@ -84,34 +83,16 @@ class Session:
 
     def after_cell(self, usage: names.Usage, error: BaseException | None) -> None:
         self._exchange.after_cell(usage, error)
-        if (running := self._background) is None:
-            return
-        if running.has_ended():
-            self._settle(running)
-            self._mention_unseen_error()
-        elif running.question and not running.has_mentioned_question:
-            running.has_mentioned_question = True
-            surface.current().note(
-                f"rank {running.question.rank} waits at a breakpoint() or input() in the "
-                "background. `%nbaccel show` lets you answer."
-            )
-
-    def _mention_unseen_error(self) -> None:
-        if self._last and self._last.is_error_unseen:
-            surface.current().note(
-                f"In the background, {self._last.label} has failed. `%nbaccel show` has its error."
-            )
+        self.following.after_cell()
 
     def stop(self) -> None:
-        if self._background is not None:
-            self._background.give_back()
+        self.following.drop()
         with attend(self.group) as cell:
             cell.drive(self.group.stop())
 
     def leave(self) -> None:
         """Kept ranks go on without this kernel."""
-        if self._background is not None:
-            self._background.give_back()
+        self.following.drop()
         assert isinstance(self.group, KeptGroup)
         self.group.host.leave()
 
@@ -119,7 +100,7 @@ class Session:
     def _attending(
         self, ranks: Sequence[int], show: Collection[int] | None = None, collective: bool = True
     ) -> Iterator[Foreground]:
-        self.await_background()
+        self.following.wait()
         with attend(self.group, ranks, show) as cell:
             self.health.make_ready(cell, ranks, collective)
             self._adopt_variables(cell)
@@ -138,76 +119,14 @@ class Session:
         if cell.intervened:
             self.health.after_failure(cell)
 
-    def await_background(self, must_succeed: bool = False) -> None:
-        """With `must_succeed`, an error that nobody has seen is raised, as Run All would stop."""
-        if (running := self._background) is not None:
-            if not running.has_ended(0.1):
-                surface.current().note(
-                    f"Waiting for {running.last.label}, which the ranks are running in the "
-                    "background. The stop button ends only the waiting; `%nbaccel interrupt` "
-                    "stops that cell."
-                )
-                view = running.last.view()
-                try:
-                    running.follow(view, with_output=False)
-                except KeyboardInterrupt:
-                    raise reports.interruption("the background cell goes on.") from None
-                finally:
-                    view.leave()
-            self._settle(running)
-        if (last := self._last) and last.error and last.is_error_unseen and must_succeed:
-            last.is_error_unseen = False
-            surface.current().note(f"This cell was not run, since {last.label} had failed:")
-            raise last.error
-        self._mention_unseen_error()
-
-    def _settle(self, ended: BackgroundCell) -> None:
-        """Do what the end of a cell needs, which the thread could not."""
-        self._background, last = None, ended.last
-        ended.give_back()
-        try:
-            with (
-                self._exchange.explaining_names(),
-                self._sharing.as_of(ended.stamps),
-                attend(self.group, last.ranks, last.show) as cell,
-                self._taking_stock(cell),
-            ):
-                self._finish(cell, ended.job, last.ranks)
-        except (NbaccelError, KeyboardInterrupt) as error:
-            last.error = error.with_traceback(None)
-            last.is_error_unseen = not isinstance(error, KeyboardInterrupt)
-
-    def show(self) -> None:
-        if (last := self._last) is None:
-            raise ConfigError("These ranks have not run a %%distributed cell yet.")
-        view, running = last.view(), self._background
-        try:
-            running.follow(view, with_output=True) if running else replay(
-                view, last.backlog.events()
-            )
-        except KeyboardInterrupt:
-            view.leave()
-            surface.current().note("No longer following. `%nbaccel interrupt` stops the cell.")
-            return
-        if running:
-            self._settle(running)
-        view.close(last.error is not None, isinstance(last.error, KeyboardInterrupt))
-        last.is_error_unseen = False
-        if isinstance(last.error, KeyboardInterrupt):
-            surface.current().note(f"It was interrupted: {last.error}")
-        elif last.error:
-            raise last.error
-
-    def interrupt(self) -> None:
-        if (running := self._background) is None:
-            raise ConfigError("No cell is running in the background.")
-        self.group.interrupt()
-        with keyboard.on_interrupt(lambda *_: self.group.interrupt()):
-            running.has_ended(None)
-        self._settle(running)
-        if isinstance(error := running.last.error, KeyboardInterrupt):
-            surface.current().note(f"Interrupted {running.last.label}: {error}")
-        self._mention_unseen_error()
+    def _finish_background(self, ended: BackgroundCell) -> None:
+        with (
+            self._exchange.explaining_names(),
+            self._sharing.as_of(ended.stamps),
+            attend(self.group, ended.last.ranks, ended.last.show) as cell,
+            self._taking_stock(cell),
+        ):
+            self._finish(cell, ended.job, ended.last.ranks)
 
     def _catch_up(self, cell: Foreground) -> None:
         """Tell the ranks what has changed in the kernel's process."""
@@ -223,7 +142,7 @@ class Session:
     def run(
         self, code: Code, ranks: Sequence[int], show: Collection[int] | None, background: bool
     ) -> None:
-        self.await_background(must_succeed=True)
+        self.following.wait(must_succeed=True)
         last = LastCell(code.source.label, ranks, show)
         try:
             job = self._run(code, last, background)
@@ -231,7 +150,7 @@ class Session:
             last.error = error
             raise
         if background:
-            self._background = BackgroundCell(self.group, job, last, self._sharing.stamps())
+            self.following.running = BackgroundCell(self.group, job, last, self._sharing.stamps())
             surface.current().note("Running in the background. `%nbaccel show` follows it.")
 
     def _run(self, code: Code, last: LastCell, background: bool) -> Job:
@@ -253,7 +172,7 @@ class Session:
                 )
                 for rank in ranks
             }
-            self.last_places, self.has_variables, self._last = {}, True, last
+            self.last_places, self.has_variables, self.following.last = {}, True, last
             job = cell.start(tasks)
             if not background:
                 self._finish(cell, job, ranks, last.backlog)
@@ -303,7 +222,7 @@ class Session:
             self._exchange.take_pulled(cell, ranks, pulled)
 
     def debug(self, rank: int | None) -> None:
-        self.await_background()
+        self.following.wait()
         failed = self.health.failed_ranks
         if not failed:
             raise ConfigError(
@@ -319,8 +238,8 @@ class Session:
             cell.run({rank: cells.PostMortem()})
 
     def stacks(self) -> str:
-        if self._background is not None:
-            return reports.stacks(self._background.locate())
+        if self.following.running is not None:
+            return reports.stacks(self.following.running.locate())
         with attend(self.group) as cell:
             cell.catch_up()
             now = cell.drive(self.group.locate(self.group.busy))

@@ -1,4 +1,4 @@
-"""The agreement on an update, on real threads with a barrier as their all-reduce, and no process."""
+"""The agreement on an update, on real threads with a barrier as their all-reduce."""
 
 import queue
 import random

@@ -16,7 +16,8 @@ def train():
     model, optimizer, loader = accelerator.prepare(*build(4))
     for step in nbaccel.tqdm(range(3), desc="epochs"):
         epoch(model, optimizer, loader, accelerator.backward)
-        accelerator.log({"loss": step + rank()} | ({"score": 7} if step == 2 else {}), step=10 * step)
+        accelerator.log({"loss": step + rank()}, step=10 * step)
+    accelerator.log({"score": 7}, step=20)
     print("all ranks say")
     print("this is", rank())
     await_file("go")
@@ -120,7 +121,8 @@ def test_stop_interrupts_at_one_update_and_lets_finally_blocks_save(kernel, root
             finally:
                 time.sleep(2.5 * rank())  # longer than an interrupted cell waits
                 accelerator.save_state("saved")
-                print("equal:", len(set(accelerator.gather(model.layers[2].bias.data).tolist())) == 1)
+                first, second = accelerator.gather(model.layers[2].bias.data).tolist()
+                print("equal:", first == second)
 
         run = background(train)
         await_file("training")

@@ -21,7 +21,7 @@ def describe():
     for module in map(importlib.import_module, _public_modules()):
         for name in _exported(module):
             found.update(_value(f"{module.__name__}.{name}", getattr(module, name)))
-    for name in ("load_ipython_extension", "unload_ipython_extension"):
+    for name in ("load_ipython_extension", "unload_ipython_extension", "map"):
         found.update(_value(f"nbaccel.{name}", getattr(nbaccel, name)))
     attributes = (name for name in vars(nbaccel.Accelerator()) if not name.startswith("_"))
     found.update({f"nbaccel.Accelerator().{name}": {} for name in attributes})

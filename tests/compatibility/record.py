@@ -5,6 +5,7 @@ Run it as a script, with that release first on the path:
 """
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -20,6 +21,30 @@ import nbaccel
 ANSWERS = "2\n1\nnode-0\n29501\n4\nbf16\n3\ndeepspeed\n3\n"
 
 
+class Tuned(torch.nn.Linear):
+    """Run as a script, this is a notebook's class."""
+
+
+def in_background(fails):
+    accelerator = nbaccel.Accelerator()
+    for step in nbaccel.tqdm(range(2), desc="steps"):
+        accelerator.log({"loss": step + accelerator.process_index})
+    print("trained")
+    model = Tuned(2, 1)
+    torch.nn.init.ones_(model.weight)
+    return {}["typo"] if fails else (model, torch.arange(3).numpy())
+
+
+def record_runs(folder):
+    os.environ["NBACCEL_RUNS_DIR"] = str(folder)
+    for name, fails in (("finished", False), ("Failed!", True)):
+        run = nbaccel.notebook_launcher(in_background, (fails,), 2, background=True, name=name)
+        run.show()
+    for path in folder.glob("*/run.json"):
+        stored = json.loads(path.read_text()) | {"host": "another", "socket": "/gone"}
+        path.write_text(json.dumps(stored, indent=1))
+
+
 def record(folder):
     folder.mkdir(parents=True)
     lines = (
@@ -32,6 +57,7 @@ def record(folder):
     }
     (folder / "losses.json").write_text(json.dumps(losses) + "\n")
     torch.save(samples.options(), folder / "options.pt")
+    record_runs(folder / "runs")
     with tempfile.TemporaryDirectory() as scratch:
         torch.save(samples.others(scratch), folder / "others.pt")
         command = [

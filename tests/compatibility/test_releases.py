@@ -94,6 +94,22 @@ def test_its_config_file_gives_the_same_settings(release):
     )
 
 
+@pytest.mark.parametrize("runs", [r / "runs" for r in RELEASES if (r / "runs").exists()])
+def test_its_runs_open(runs, tmp_path, monkeypatch):
+    for path in shutil.copytree(runs, tmp_path / "runs").rglob("*"):
+        path.chmod(0o700)
+    monkeypatch.setenv("NBACCEL_RUNS_DIR", str(tmp_path / "runs"))
+    finished, failed = nbaccel.runs()
+    assert (finished.status, failed.status, failed.name) == ("finished", "failed", "Failed!")
+    model, array = finished.result()
+    assert type(model).__name__ == "Tuned" and model.weight.tolist() == [[1, 1]]
+    assert array.tolist() == [0, 1, 2] and finished.output() == "trained\n"
+    assert finished.metrics == [{"step": 0, "loss": 0.5}, {"step": 1, "loss": 1.5}]
+    assert "fails" in repr(nbaccel.compare(finished, failed))
+    with pytest.raises(KeyError, match="typo"):
+        failed.result()
+
+
 def contents(values):
     return [(type(value), getattr(value, "value", None) or vars(value)) for value in values]
 

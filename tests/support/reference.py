@@ -29,12 +29,16 @@ def exported(module):
     return getattr(module, "__all__", [name for name in vars(module) if name[0] != "_"])
 
 
+def public_names(module):
+    return [*exported(module), *["map"] * (module.__name__ == "nbaccel")]
+
+
 def summary(value):
     return " ".join((inspect.getdoc(value) or "").split("\n\n")[0].split())
 
 
 def call(name, value):
-    if inspect.isclass(value) and issubclass(value, BaseException | enum.Enum):
+    if name == "Run" or (inspect.isclass(value) and issubclass(value, BaseException | enum.Enum)):
         return name
     try:
         parameters = inspect.signature(value).parameters.values()
@@ -67,11 +71,13 @@ def render():
         return value not in seen and not FAMILIES.fullmatch(name)
 
     for module in map(importlib.import_module, MODULES):
-        values = {name: getattr(module, name) for name in sorted(exported(module), key=str.lower)}
+        values = {
+            name: getattr(module, name) for name in sorted(public_names(module), key=str.lower)
+        }
         entries = [entry(name, value) for name, value in values.items() if is_new(name, value)]
         seen += values.values()
         parts.append(f"## `{module.__name__}`\n\n" + "\n".join(entries) + "\n")
-    for name in ("Accelerator", "PartialState"):
+    for name in ("Accelerator", "PartialState", "Run"):
         members = inspect.getmembers(getattr(importlib.import_module("nbaccel"), name))
         entries = [entry(*member) for member in members if not member[0].startswith("_")]
         parts.append(f"## `{name}`\n\n" + "\n".join(entries) + "\n")
