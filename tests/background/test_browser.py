@@ -28,7 +28,8 @@ def test_folds_are_compared_after_a_restart_and_a_cell_is_shown_after_a_reload(r
         lab.page.evaluate("() => jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
         await_idle_kernel(lab)
         assert "12/12" in lab.run(f"assert 'train' not in dir()\n{follow}")
-        assert (comparison := lab.start(compare)).wait().count("finished") == 5
+        comparison = lab.start(compare)
+        assert comparison.wait().count("finished") == 5
         expect(comparison.output.locator("img")).to_have_count(2)
         for_the_manual(comparison.output, "compare")
         assert float(re.search(r"([\d.]+)% of 1797", lab.run(score))[1]) > 94

@@ -132,7 +132,7 @@ class Exchange:
         ranks = [] if self._group.is_lent else self._group.free_ranks
         questions = self._divergence.to_compare(used, ranks)
         evaluated = map(self.sharing.namespace.get, usage.evaluates)
-        settings = self._settings.used(evaluated, usage.attributes) if ranks else None
+        settings = self._settings.used(evaluated, usage.attributes) if ranks else {}
         if (questions or settings) and not isinstance(error, KeyboardInterrupt):
             # The next %%distributed cell reports a rank that has died.
             with suppress(NbaccelError, KeyboardInterrupt), attend(self._group) as cell:
