@@ -14,15 +14,17 @@ from nbaccel._runtime.events import Display, Event, Note, Output
 
 _LINES = 1200
 """Kept of all ranks together: a quarter from the start and the rest from the end."""
+_SPARE = 2 * CHARACTERS_PER_LINE
 _LINE = re.compile(r"[^\n]*\n|[^\n]+")
 
 _Numbered = tuple[int, Event]
 
 
-def _cost(event: Event) -> float:
+def _cost(event: Event) -> int:
+    """In characters, so that the pieces of a text add up exactly."""
     if isinstance(event, Output):
-        return event.text.count("\n") + len(event.text) / CHARACTERS_PER_LINE
-    return MESSAGE_COST
+        return event.text.count("\n") * CHARACTERS_PER_LINE + len(event.text)
+    return int(MESSAGE_COST * CHARACTERS_PER_LINE)
 
 
 def _lines(events: Iterable[_Numbered]) -> int:
@@ -32,23 +34,23 @@ def _lines(events: Iterable[_Numbered]) -> int:
 class _Ends:
     """The start and the end of one rank's text and displays."""
 
-    def __init__(self, budget: float) -> None:
-        self._head_budget, self._tail_budget = budget / 4, budget * 3 / 4
+    def __init__(self, lines: int) -> None:
+        budget = lines * CHARACTERS_PER_LINE
+        self._head_budget, self._tail_budget = budget // 4, budget * 3 // 4
         self._head: list[_Numbered] = []
-        self._tail: deque[tuple[float, _Numbered]] = deque()
-        self._head_cost = self._tail_cost = 0.0
-        self._dropped = 0
+        self._tail: deque[tuple[int, _Numbered]] = deque()
+        self._head_cost = self._tail_cost = self._dropped = 0
 
     def add(self, number: int, event: Event) -> None:
         cost = _cost(event)
-        if self._head_cost < self._head_budget + 2:
+        if self._head_cost < self._head_budget + _SPARE:
             self._head.append((number, event))
             self._head_cost += cost
             return
         tail = self._tail
         tail.append((cost, (number, event)))
         self._tail_cost += cost
-        while self._tail_cost - tail[0][0] > self._tail_budget + 2:
+        while self._tail_cost - tail[0][0] > self._tail_budget + _SPARE:
             cost, (_, oldest) = tail.popleft()
             self._tail_cost -= cost
             self._dropped += oldest.text.count("\n") if isinstance(oldest, Output) else 1
@@ -56,10 +58,10 @@ class _Ends:
     def cut(self) -> tuple[list[_Numbered], int, list[_Numbered]]:
         """At the same lines however the text arrived, so that ranks that say the same still do."""
         pieces = list(_in_lines([*self._head, *(entry for _, entry in self._tail)]))
-        head = _fitting(pieces, self._head_budget)
-        tail = len(pieces) - _fitting(pieces[head:][::-1], self._tail_budget)
-        if not self._dropped and head >= tail:
+        if self._head_cost + self._tail_cost <= self._head_budget + self._tail_budget:
             return pieces, 0, []
+        head = _fitting(pieces, self._head_budget)
+        tail = len(pieces) - max(1, _fitting(pieces[head:][::-1], self._tail_budget))
         while head and not _is_whole(pieces[head - 1][1]):
             head -= 1
         while tail < len(pieces) - 1 and not _is_whole(pieces[tail - 1][1]):
@@ -75,10 +77,10 @@ def _in_lines(events: Iterable[_Numbered]) -> Iterator[_Numbered]:
             yield number, event
 
 
-def _fitting(pieces: list[_Numbered], budget: float) -> int:
-    """How many of the first use the budget up."""
+def _fitting(pieces: list[_Numbered], budget: int) -> int:
+    """How many of the first are within the budget."""
     costs = itertools.accumulate(_cost(event) for _, event in pieces)
-    return next((count for count, cost in enumerate(costs, 1) if cost > budget), len(pieces))
+    return next((count for count, cost in enumerate(costs) if cost > budget), len(pieces))
 
 
 def _is_whole(event: Event) -> bool:
@@ -93,7 +95,7 @@ class Backlog:
     """
 
     def __init__(self, ranks: int, rest: str = "") -> None:
-        self._budget, self._rest = max(_LINES / ranks, 80), rest
+        self._budget, self._rest = max(_LINES // ranks, 80), rest
         self._numbers = itertools.count()
         self._texts: dict[int, _Ends] = {}
         self._states: dict[tuple[int, Hashable], _Numbered] = {}

@@ -134,10 +134,13 @@ class Foreground:
 
     def ask(self, question: Question) -> None:
         assert isinstance(self.view, View)
+        self.view.flush()
+        text = None
         try:
-            text = prompt(question, self.view, self.group.world_size)
+            with keyboard.interruptible():
+                if not self.group.interrupts:  # One may have come since the question was taken.
+                    text = prompt(question, self.view, self.group.world_size)
         except KeyboardInterrupt:
-            text = None
             self.group.interrupt()
         self.group.answer(question.rank, text)
 

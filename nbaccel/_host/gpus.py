@@ -43,7 +43,7 @@ def allocate(settings: Settings) -> Allocation:
     environment = {}
     if settings.gpu_ids and found.type in _MASKS:
         # Hidden this way, the other GPUs are also hidden from code that uses `cuda:LOCAL_RANK`.
-        environment = mask(found.type, settings.gpu_ids)
+        environment = mask(found.type, settings.gpu_ids, os.environ)
         found = replace(found, indices=tuple(range(len(found.indices))))
         settings = replace(settings, gpu_ids=None)
     if found.type == "cuda" and len(found.indices) > 1 and ranks > 1:
@@ -72,7 +72,7 @@ def _count_in_new_process(device_type: str, _masks: tuple[str | None, ...]) -> i
 
 
 def mask(
-    device_type: str, chosen: tuple[int, ...], environment: Mapping[str, str] = os.environ
+    device_type: str, chosen: tuple[int, ...], environment: Mapping[str, str]
 ) -> dict[str, str]:
     """The variable that shows only `chosen`, which are numbered among those visible now."""
     # ROCm obeys CUDA's variable, unless its own is set.

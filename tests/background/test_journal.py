@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from nbaccel._display.backlog import Backlog
@@ -62,6 +62,7 @@ def test_a_bar_is_thinned_and_keeps_its_last_state(tmp_path):
 
 
 @settings(max_examples=30)
+@example(568, [1, 11])
 @given(st.integers(0, 4000), st.lists(st.integers(1, 9000), min_size=2, max_size=2))
 def test_a_backlog_keeps_both_ends_of_the_text_alike_on_ranks_that_say_the_same(count, sizes):
     lines = [f"line {number}\n" for number in range(count)]

@@ -241,11 +241,10 @@ def test_a_port_in_use_is_named(shell):
         ("HIP_VISIBLE_DEVICES", "1,2,3", "3,1"),
     ],
 )
-def test_gpu_ids_choose_among_the_visible_gpus(monkeypatch, variable, visible, expected):
+def test_gpu_ids_choose_among_the_visible_gpus(variable, visible, expected):
     from nbaccel._host import gpus
 
-    monkeypatch.setattr(os, "environ", {variable: visible})
-    assert gpus.mask("cuda", (2, 0)) == {variable: expected}
+    assert gpus.mask("cuda", (2, 0), {variable: visible}) == {variable: expected}
 
 
 @pytest.mark.gpu(2, distinct=True)

@@ -169,10 +169,25 @@ def test_a_debugger_stays_in_the_cell_and_stop_reaches_a_slow_command(kernel):
     text = kernel.run(code, answers=["next", "next"]).text
     assert text.count("Cell In[") == 2 and text.endswith("42\n")
     cell = kernel.start(code)
-    slow = "print('slow'); time.sleep(600)"
+    slow = "import time; print('slow'); time.sleep(600)"
     kernel.follow(cell, until=lambda cell: "slow" in cell.text, answers=[slow])
     kernel.interrupt()
     assert kernel.follow(cell).error is None and "keep their variables" in cell.text
+
+
+def test_stop_just_before_a_prompt_is_not_lost(kernel):
+    kernel.run("""
+        from nbaccel._driver.foreground import Foreground
+        import signal
+
+        def ask_after_stop(self, question, plain=Foreground.ask):
+            Foreground.ask = plain
+            signal.raise_signal(signal.SIGINT)
+            plain(self, question)
+
+        Foreground.ask = ask_after_stop
+    """)
+    assert "keep their variables" in kernel.run(as_cell("breakpoint()\n6 * 7", ranks=1)).text
 
 
 def test_debug_and_stacks_look_at_the_last_failure(kernel):
