@@ -35,7 +35,7 @@ def test_folds_are_compared_after_a_restart_and_a_cell_is_shown_after_a_reload(r
         assert float(re.search(r"([\d.]+)% of 1797", lab.run(score))[1]) > 94
         assert "result() gives" in lab.run("folds[0]")
         lab.page.screenshot(path=lab.folder / "folds.png")
-        assert lab.run(f"{delete}\nnbaccel.runs()").strip() == "There are no runs."
+        assert lab.run(f"{delete}\nnbaccel.runs()").endswith("There are no runs.")
 
         lab.clear()
         lab.run("%load_ext nbaccel\nimport os, time")

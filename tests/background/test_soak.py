@@ -37,7 +37,7 @@ def test_soak(new_kernel, root):
         processes = [agent, *agent.children(recursive=True)]
         if fate == "kill the agent":
             agent.kill()
-            agents.await_end([agent])
+            assert "is lost" in kernel.fail("run.result()").error["evalue"]
             assert kernel.value("run.status") == "lost"
         elif fate == "stop":
             assert kernel.value("run.stop() or run.status") == "stopped"

@@ -72,7 +72,8 @@ def test_a_model_trained_in_mixed_precision_comes_back_plain(kernel):
     cell = kernel.run("""
         def in_bf16():
             lora = get_peft_model(copy.deepcopy(base), LoraConfig(task_type="CAUSAL_LM"))
-            twice = trained(arguments(bf16=True), trained(arguments(fp16=True)).model).model
+            once = trained(arguments(fp16=True)).model
+            twice = trained(arguments(bf16=True), once).model
             models = [twice, trained(arguments(bf16=True), lora).model]
             return [(m, type(m).forward(m.eval(), tokens).logits.detach()) for m in models]
 

@@ -27,8 +27,10 @@ def processes_of(folder):
 
 
 def is_gone(process):
+    """A process shows as a zombie while its other threads, and so its files, are still there."""
     with suppress(psutil.NoSuchProcess):
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+        is_zombie = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
+        return is_zombie or not process.is_running()
     return True
 
 
