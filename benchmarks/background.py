@@ -35,16 +35,20 @@ def timed(**options):
     run and run.result()
     return seconds
 """
-# As if each line had come by itself, where the quick loop has had them written in bunches.
-_SLOW_LINES = """
-import json, shutil
-shutil.copytree("runs/quick", "runs/slow")
+# The same run's journal as its agent writes it if the steps take a quarter of a second.
+_SLOW_RUN = """
+import json, pathlib, shutil
+from nbaccel._runs import journal
+shutil.copytree("runs/quick", "runs/slow", ignore=shutil.ignore_patterns("journal.jsonl"))
 described = json.load(open("runs/quick/run.json")) | {"name": "slow"}
 json.dump(described, open("runs/slow/run.json", "w"))
-with open("runs/slow/journal.jsonl", "w") as file:
-    for record in map(json.loads, open("runs/quick/journal.jsonl")):
-        texts = [{"text": t} for t in record["text"].splitlines(True)] if "text" in record else [{}]
-        file.writelines(json.dumps(record | text) + "\\n" for text in texts)
+step = 0
+writer = journal.Writer(pathlib.Path("runs/slow/journal.jsonl"), lambda: step / 4)
+for step in range(200_000):
+    writer.add(0, journal.Metrics("one", {name: ([step], [1 / (step + 7)]) for name in "abcde"}))
+    writer.add(0, journal.Output("stdout", f"step {step} of a long run\\n"))
+    writer.flush()
+writer.flush(everything=True)
 """
 
 
@@ -62,11 +66,9 @@ def background() -> None:
         rivals = {name: partial(running.value, code) for name, code in steps.items()}
         report("A step with a bar and a chart", take_turns(rivals, 21))
         running.run("notebook_launcher(long_run, (), 1, background=True, name='quick').result()")
-        running.run(_SLOW_LINES)
+        running.run(_SLOW_RUN)
         shows = {
-            f"lines that came {how}": partial(
-                cell_seconds, running, f"nbaccel.attach({n!r}).show()"
-            )
-            for how, n in (("in bunches", "quick"), ("one by one", "slow"))
+            f"logged {how}": partial(cell_seconds, running, f"nbaccel.attach({n!r}).show()")
+            for how, n in (("at full speed", "quick"), ("over 14 hours", "slow"))
         }
         report("Showing a million points and 200,000 lines", take_turns(shows, 5), ratios=False)

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,8 @@ _KINDS: dict[str, type[Event]] = {
 _NAMES = {kind: name for name, kind in _KINDS.items()}
 _WRITE_EVERY = 0.05
 _MOST_UNWRITTEN = 1 << 26
-_READ_BYTES = 1 << 24
+_READ_BYTES = 1 << 14
+"""So few that their objects are gone before a garbage collection would walk them."""
 
 Entry = tuple[int, Event]
 """A rank and its event."""
@@ -48,10 +49,16 @@ class Writer:
         self._latest: dict[int, dict[str, Any]] = {}
         self._bars: dict[tuple[int, BarKey], tuple[float, Progress | None]] = {}
         """When each open bar was last recorded, and its state since."""
+        self._points: dict[int, tuple[float, Metrics]] = {}
+        """When each rank logged the first of its points that are not recorded yet, and those."""
         self._unwritten = bytearray()
         self._has_dropped = False
 
     def add(self, rank: int, event: Event) -> None:
+        if isinstance(event, Metrics):
+            return self._collect(rank, event)
+        if isinstance(event, Restart):
+            self._record_points(list(self._points))
         if isinstance(event, Progress):
             if (rank, event.key) in self._bars and not event.closed:
                 self._bars[rank, event.key] = self._bars[rank, event.key][0], event
@@ -60,6 +67,20 @@ class Writer:
             if event.closed:
                 del self._bars[rank, event.key]
         self._record(rank, event)
+
+    def _collect(self, rank: int, event: Metrics) -> None:
+        empty = replace(event, series={})
+        if rank in self._points and replace(self._points[rank][1], series={}) != empty:
+            self._record_points([rank])
+        series: Any = self._points.setdefault(rank, (self._clock(), empty))[1].series
+        for name, (steps, values) in event.series.items():
+            kept = series.setdefault(name, ([], []))
+            kept[0].extend(steps)
+            kept[1].extend(values)
+
+    def _record_points(self, ranks: list[int]) -> None:
+        for rank in ranks:
+            self._record(rank, self._points.pop(rank)[1])
 
     def _record(self, rank: int, event: Event) -> None:
         if len(self._unwritten) > _MOST_UNWRITTEN and isinstance(
@@ -79,12 +100,13 @@ class Writer:
         now = self._clock()
         if not everything and now - self._written < _WRITE_EVERY:
             return not self._unwritten
-        # Ten reports a second from each bar would be most of a long run's journal.
+        # Several reports a second from each bar and chart would be most of a long run's journal.
         rest = 0 if everything else min(0.1 + (now - self._began) / 100, 2.0)
         for (rank, key), (recorded, report) in self._bars.items():
             if report and now - recorded >= rest:
                 self._bars[rank, key] = now, None
                 self._record(rank, report)
+        self._record_points([r for r, (since, _) in self._points.items() if now - since >= rest])
         for record in self._records:
             self._unwritten += json.dumps(record, separators=(",", ":"), default=_plain).encode()
             self._unwritten += b"\n"

@@ -18,8 +18,8 @@ ENTRIES = [
     (1, Output("stderr", "half")),
     (0, Display({"text/html": "<b>"}, {"a": 1}, "id", update=True)),
     (1, Progress((3, 0), 1, None, 0.5, postfix="x")),
-    (0, Metrics("source", {"loss": [[0.0, 1.0], [1e-300, math.inf]]}, frozenset({"loss"}), True)),
     (0, ClearOutput(wait=True)),
+    (0, Metrics("source", {"loss": [[0.0, 1.0], [1e-300, math.inf]]}, frozenset({"loss"}), True)),
     (0, Restart()),
     (0, Note("said")),
 ]
@@ -59,6 +59,20 @@ def test_a_bar_is_thinned_and_keeps_its_last_state(tmp_path):
     writer.flush(everything=True)
     counts = [event.n for _, event in Reader(tmp_path / "journal").read()]
     assert counts[0] == 0 and counts[-1] == 35_999 and 1500 < len(counts) < 2500
+
+
+def test_a_long_runs_points_are_written_in_bunches_and_none_is_lost_or_mixed(tmp_path):
+    now = [0.0]
+    writer = Writer(tmp_path / "journal", lambda: now[0])
+    logged = [("ab"[tick // 5000], tick, tick / 7) for tick in range(10_000)]
+    for source, tick, value in logged:
+        now[0] = tick / 4
+        writer.add(0, Metrics(source, {"loss": ([tick], [value])}))
+        writer.flush()
+    writer.flush(everything=True)
+    events = [event for _, event in Reader(tmp_path / "journal").read()]
+    read = [(e.source, *point) for e in events for point in zip(*e.series["loss"], strict=True)]
+    assert read == logged and 1000 < len(events) < 1500
 
 
 @settings(max_examples=30)
