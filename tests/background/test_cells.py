@@ -32,13 +32,14 @@ def test_a_background_cell_frees_the_kernel_and_the_next_one_waits(kernel, root)
         kernel.follow(cell)
     assert "await_file" in kernel.run("%nbaccel stacks").text
 
-    cell = kernel.start("%%distributed\naccelerator.log({'loss': 2})\nprint(rate, width)")
+    cell = kernel.start("%%distributed --show 0\naccelerator.log({'loss': 2})\nprint(rate, width)")
     kernel.follow(cell, until=lambda cell: "Waiting for" in cell.text)
     (root.parent / "go").touch()
     assert kernel.follow(cell).stream() == "2 1\n"
     replayed = kernel.run("%nbaccel show")
     assert replayed.stream() == "2 1\n" and "loss: 2 (step 1" in replayed.text
     assert kernel.value("nbaccel.history()['loss'].values.tolist()") == [1, 2]
+    assert kernel.on_ranks("rate, width") == [(2, 1)] * 2
     kernel.run("%nbaccel pull model")
     assert kernel.value("distance(model, in_one_process(8, 1))") < 1e-6
 
