@@ -1,6 +1,7 @@
 """Takes the place of a cell's output: writes the journal, and talks to whoever follows the run."""
 
 from nbaccel._agent.clients import Client
+from nbaccel._display.reports import BarKey, Metrics, Progress
 from nbaccel._job.events import FromRank, Question, Waiting
 from nbaccel._runs import journal
 from nbaccel._runs.folder import RunFolder
@@ -15,6 +16,8 @@ class Audience:
         self.caller: Client | None = None
         """Also gets the output, while its function runs."""
         self.question: Question | None = None
+        self._bars: set[tuple[int, BarKey]] = set()
+        """The training's open ones, which are no part of a caller's output."""
         self._followers: list[Client] = []
         self._asked: Client | None = None
         self._cannot_type: list[Client] = []
@@ -23,7 +26,14 @@ class Audience:
 
     def handle(self, rank: int, event: Event) -> None:
         self.journal.add(rank, event)
-        if self.caller is not None:
+        is_the_runs = isinstance(event, Metrics)  # A chart of these alone would miscount its steps.
+        if isinstance(event, Progress):
+            if self.caller is None:
+                self._bars.add((rank, event.key))
+            is_the_runs = (rank, event.key) in self._bars
+            if event.closed:
+                self._bars.discard((rank, event.key))
+        if self.caller is not None and not is_the_runs:
             self.caller.send(FromRank(rank, event))
 
     def note(self, text: str) -> None:

@@ -106,12 +106,12 @@ def _outermost_step() -> FrameType | None:
 def _on_return(frame: FrameType, action: Callable[[], None]) -> None:
     profiler = sys.getprofile()
 
-    def watch(current: FrameType, event: str, _: object) -> None:
+    def after_step(current: FrameType, event: str, _: object) -> None:
         if event == "return" and current is frame:
             sys.setprofile(profiler)
             action()
 
     if profiler is None or callable(profiler):
-        sys.setprofile(watch)
+        sys.setprofile(after_step)
     else:  # One that is written in C could not be put back.
         action()

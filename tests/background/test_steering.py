@@ -26,6 +26,21 @@ def test_calls_act_after_one_update_on_every_rank_and_change_nothing_else(kernel
     assert "is over" in kernel.fail("run.pull('model')").error["evalue"]
 
 
+def test_a_call_shows_its_own_bars_and_nothing_of_the_trainings(kernel):
+    kernel.run("""
+        def train():
+            accelerator, optimizer = Accelerator(), torch.optim.SGD(Net().parameters())
+            for step in nbaccel.tqdm(itertools.count(), desc="training"):
+                accelerator.log({"loss": step})
+                optimizer.step()
+
+        run = background(train, ranks=1)
+    """)
+    wait_for(kernel, "len(run.metrics) > 100")
+    cell = kernel.run("run.call(lambda: [time.sleep(0.3) for _ in nbaccel.tqdm('ab', 'own')][0])")
+    assert "own" in cell.text and "training" not in cell.text and "loss" not in cell.text
+
+
 def test_a_calls_globals_are_the_kernels_and_leave_the_runs_alone(kernel):
     kernel.run("""
         rate = 1
