@@ -85,7 +85,7 @@ def test_the_main_rank_saves_alone_while_the_other_runs_ahead_into_a_later_save(
     assert_quiet(kernel.run(as_cell(body)))
     for folder, step in ("step3", 3), ("step4", 4), ("step5", 5), ("end", 5):
         loading = kernel.run(as_cell(f"accelerator.load_state('{folder}')"))
-        assert ("main process alone" in loading.text) == (folder != "step5")
+        assert ("one process alone" in loading.text) == (folder != "step5")
         assert_goes_on_from(kernel, step)
 
 
