@@ -56,7 +56,8 @@ class Writer:
 
     def add(self, rank: int, event: Event) -> None:
         if isinstance(event, Metrics):
-            return self._collect(rank, event)
+            self._collect(rank, event)
+            return
         if isinstance(event, Restart):
             self._record_points(list(self._points))
         if isinstance(event, Progress):
