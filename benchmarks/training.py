@@ -94,12 +94,19 @@ def measure():
         accelerators[name] = accelerator
     saves = {name: lambda a=a, name=name: a.save_state(name) for name, a in accelerators.items()}
     synced = {**saves, "Accelerate, then `sync`": lambda: (saves["Accelerate"](), os.sync())}
+    pending = []
+    synced["nbaccel, blocking=False"] = lambda: pending.append(
+        ours.save_state("nbaccel", blocking=False)
+    )
+    def settle():
+        pending and pending.pop().result()
+        os.sync()
     loads = {name: lambda a=a, name=name: a.load_state(name) for name, a in accelerators.items()}
     def remove():
         for name in accelerators if ours.is_main_process else ():
             shutil.rmtree(name, ignore_errors=True)
         os.sync()
-    return in_turns(saves, 5, remove), in_turns(synced, 5, os.sync), in_turns(loads, 9)
+    return in_turns(saves, 5, remove), in_turns(synced, 5, settle), in_turns(loads, 9, settle)
 """
 
 

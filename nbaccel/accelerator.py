@@ -3,9 +3,10 @@
 import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, Literal, overload
 
 import torch
 from torch import Tensor, nn
@@ -762,9 +763,28 @@ class Accelerator(Process):
 
     # Checkpoints
 
+    @overload
+    def save_state(
+        self,
+        output_dir: _Path | None = None,
+        safe_serialization: bool = True,
+        *,
+        blocking: Literal[False],
+    ) -> Future[Path]: ...
+
+    @overload
     def save_state(
         self, output_dir: _Path | None = None, safe_serialization: bool = True, **options: Any
-    ) -> Path:
+    ) -> Path: ...
+
+    def save_state(
+        self,
+        output_dir: _Path | None = None,
+        safe_serialization: bool = True,
+        *,
+        blocking: bool = True,
+        **options: Any,
+    ) -> Path | Future[Path]:
         """Save all that is needed to go on exactly. Call it on every rank, or on rank 0 alone.
 
         That is everything prepared or registered, the loss scaler, the random generators and a
@@ -775,10 +795,13 @@ class Accelerator(Process):
             output_dir: The folder, which is the same on every rank. Leave it out if the
                 `ProjectConfiguration` has `automatic_checkpoint_naming=True`.
             safe_serialization: Must be true: there is one format, and it holds any state.
+            blocking: If false, the state is copied to host memory and a thread writes it. The next
+                save, a load, and the end of the launch, cell or script wait for that.
             **options: None is supported, and each is refused by name.
 
         Returns:
-            The folder that was written.
+            The folder that was written. With `blocking=False`, a `concurrent.futures.Future` whose
+            `result()` gives it once the checkpoint is safe.
 
         Raises:
             CheckpointError: The checkpoint could not be written.
@@ -786,7 +809,7 @@ class Accelerator(Process):
         Example:
             >>> accelerator.save_state("checkpoints/last")
         """
-        return self._checkpointer.save_state(output_dir, safe_serialization, options)
+        return self._checkpointer.save_state(output_dir, safe_serialization, blocking, options)
 
     def load_state(
         self,

@@ -2,21 +2,26 @@
 
 import os
 import warnings
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import torch
 from torch import nn
 
 from nbaccel._attendance import rendezvous
-from nbaccel._checkpoint import export, fitting, foreign, numbered, reader, store, writer
+from nbaccel._checkpoint import export, fitting, foreign, numbered, pending, reader, store, writer
 from nbaccel._checkpoint.hooks import Hooks
 from nbaccel._checkpoint.ranks import Ranks
 from nbaccel._checkpoint.restore import Restore, Step
+from nbaccel._checkpoint.store_exchange import StoreExchange
 from nbaccel._engine.prepared import PreparedRegistry, kind_of
 from nbaccel._engine.training_state import TrainingState
 from nbaccel._runtime import optimizer_steps, recovery, rng, wrappers
+from nbaccel._runtime.communicator import TorchCommunicator
 from nbaccel._runtime.topology import Topology
 from nbaccel._strategies import shards, state
 from nbaccel.errors import CheckpointError, ConfigError
@@ -73,7 +78,9 @@ class Checkpointer:
         else:
             write()
 
-    def save_state(self, output_dir: Folder | None, safe: bool, options: dict[str, Any]) -> Path:
+    def save_state(
+        self, output_dir: Folder | None, safe: bool, blocking: bool, options: dict[str, Any]
+    ) -> Path | Future[Path]:
         _refuse_others("save_state", options)
         if not safe:
             raise ConfigError(
@@ -83,20 +90,60 @@ class Checkpointer:
         project = self._run.project
         is_numbered = project.automatic_checkpoint_naming
         place = self._numbered_root() if is_numbered else _given(output_dir, "save_state")
+        pending.wait()
         self._registry.settle()
         attendance = rendezvous.meet(self._run.communicator, place)
-        if (folder := attendance.written) is None:
-            ranks = self._alone(attendance.absence) if attendance.absence else self._everyone()
-            collect = partial(self._collect, alone=bool(ranks.absent))
-            if is_numbered:
-                folder = self._write_numbered(place, ranks, collect, output_dir)
-            else:
-                writer.write(folder := place, ranks, collect)
-            if ranks.absent:
-                rendezvous.note_saved_alone(folder)
+        if attendance.written is not None:
+            if not blocking:
+                raise CheckpointError(
+                    "Call save_state(blocking=False) on every rank, or on the main one alone."
+                )
+            project.iteration += 1
+            recovery.note_checkpoint(attendance.written)
+            return attendance.written
+        ranks = self._alone(attendance.absence) if attendance.absence else self._everyone()
+        limit = project.total_limit
+        save = (
+            self._numbered(place, ranks, output_dir) if is_numbered else writer.Save(place, ranks)
+        )
+        prune = partial(numbered.prune, place.absolute(), limit) if is_numbered else lambda: None
+        folder = save.folder
+        # XLA's ranks have no store at which their threads could meet.
+        in_thread = not blocking and (ranks.me.world_size == 1 or self._has_store)
+        save.prepare(partial(self._collect, alone=bool(ranks.absent)), snapshot=in_thread)
+        if in_thread:
+            future = self._finish_in_thread(save, prune)
+        else:
+            save.finish(prune)
+            recovery.note_checkpoint(folder)
+            future = pending.done(folder)
+        if ranks.absent:
+            rendezvous.note_saved_alone(folder)
         project.iteration += 1
-        recovery.note_checkpoint(folder)
-        return folder
+        return folder if blocking else future
+
+    @property
+    def _has_store(self) -> bool:
+        return isinstance(self._run.communicator, TorchCommunicator)
+
+    def _finish_in_thread(self, save: writer.Save, then: Callable[[], None]) -> Future[Path]:
+        folder, exchange = save.folder, None
+        if save.ranks.me.world_size > 1:
+            world = cast(TorchCommunicator, self._run.communicator).world()
+            exchange = StoreExchange(world, save.token, save.writers)
+        save.ranks = replace(save.ranks, exchange=exchange or (lambda value: [value]))
+        save.folder = folder.absolute()  # The training may change its directory.
+
+        def finish() -> Path:
+            try:
+                save.finish(then)
+            finally:
+                if exchange is not None:
+                    exchange.close()
+            recovery.note_checkpoint(folder)
+            return folder
+
+        return pending.start(finish, is_main=save.rank == 0)
 
     def _everyone(self) -> Ranks:
         ranks = self._ranks("save_state()")
@@ -126,9 +173,7 @@ class Checkpointer:
             )
         return Ranks(Topology(), lambda value: [value], absent=me.world_size - 1)
 
-    def _write_numbered(
-        self, root: Path, ranks: Ranks, collect: writer.Collect, ignored: Folder | None
-    ) -> Path:
+    def _numbered(self, root: Path, ranks: Ranks, ignored: Folder | None) -> writer.Save:
         project, limit = self._run.project, self._run.project.total_limit
         # The main rank's count, since it may have saved without the others.
         done, count = ranks.together(lambda: (numbered.finished(root), project.iteration))[0]
@@ -141,10 +186,7 @@ class Checkpointer:
                 "ProjectConfiguration has automatic_checkpoint_naming=True.",
                 stacklevel=4,
             )
-        replaces = limit is not None and len(done) >= limit
-        commits = writer.write(folder, ranks, collect, replaces=replaces)
-        ranks.together(lambda: numbered.prune(root, limit) if commits else None)
-        return folder
+        return writer.Save(folder, ranks, replaces=limit is not None and len(done) >= limit)
 
     def _collect(self, hook_folder: Path, alone: bool) -> writer.Sections:
         run = self._run
@@ -183,6 +225,7 @@ class Checkpointer:
             raise ConfigError(f"map_location={location!r} is neither 'cpu' nor 'on_device'.")
         _refuse_others("load_state", options, "strict", "assign")
         ranks = self._ranks("load_state()")
+        pending.wait()
         self._registry.settle()
         ranks.barrier()  # The main rank may still be saving alone.
         folder = Path(ranks.together(lambda: self._find(input_dir))[ranks.me.rank])

@@ -11,6 +11,7 @@ import os
 import re
 import secrets
 import shutil
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
@@ -106,7 +107,8 @@ def measure(path: Path) -> Record:
 def in_parallel(function: Callable[[_T], _R], items: Iterable[_T]) -> list[_R]:
     """`map` on a few threads: hashing, copying and file calls all release the GIL."""
     items = list(items)
-    if len(items) < 2:
+    # Another thread leaves the cores to the training, and can start no pool once a script ends.
+    if len(items) < 2 or threading.current_thread() is not threading.main_thread():
         return [function(item) for item in items]
     with ThreadPoolExecutor(4, "nbaccel-checkpoint") as pool:
         return list(pool.map(function, items))

@@ -4,6 +4,7 @@ import json
 import struct
 from collections.abc import Iterator, Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -57,6 +58,18 @@ def bytes_of(tensor: Tensor) -> memoryview:
     if not tensor.numel():
         return memoryview(b"")
     return as_bytes(tensor.detach().to("cpu")).numpy().data
+
+
+def snapshot(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copies in host memory, in one block: NumPy asks for huge pages, which fill twice as fast."""
+    sizes = [tensor.nbytes + -tensor.nbytes % 64 for tensor in tensors.values()]
+    places = torch.from_numpy(np.empty(sum(sizes) + 64, np.uint8)).split([*sizes, 64])
+    return {
+        key: place[: each.nbytes].copy_(as_bytes(each)).view(each.dtype).view(each.shape)
+        if each.numel()
+        else torch.empty_like(each, device="cpu")
+        for (key, each), place in zip(tensors.items(), places, strict=False)
+    }
 
 
 def from_bytes(data: bytes, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:

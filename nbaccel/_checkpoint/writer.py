@@ -37,29 +37,19 @@ Collect = Callable[[Path], Sections]
 
 @dataclass
 class _Part:
-    """What one rank has put on disk, and the JSON that it has for the state file."""
+    """The JSON that one rank has for the state file."""
 
     sections: dict[str, Any] = field(default_factory=dict)
     tensors: dict[str, str] = field(default_factory=dict)
     blocks: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
-    files: dict[str, store.Record] = field(default_factory=dict)
+    writes: bool = False
 
 
-def write(folder: Path, ranks: Ranks, collect: Collect, *, replaces: bool = False) -> bool:
-    """Save what `collect` returns. It is given a folder that it may make and write files in.
-
-    `replaces` says that a checkpoint elsewhere will be removed in favour of this one. Returns
-    whether this rank is the one that looks after the folder on its disk.
-    """
-    save = _Save(folder, ranks, replaces)
-    try:
-        save.run(collect)
-    except BaseException:
-        if save.commits:
-            with contextlib.suppress(OSError):
-                store.sweep(folder)
-        raise
-    return save.commits
+def write(folder: Path, ranks: Ranks, collect: Collect) -> None:
+    """Save what `collect` returns. It is given a folder that it may make and write files in."""
+    save = Save(folder, ranks)
+    save.prepare(collect)
+    save.finish()
 
 
 def needs_every_rank(reason: str) -> CheckpointError:
@@ -69,8 +59,14 @@ def needs_every_rank(reason: str) -> CheckpointError:
     )
 
 
-class _Save:
-    def __init__(self, folder: Path, ranks: Ranks, replaces: bool) -> None:
+class Save:
+    """Only `prepare` reads the training's state, if it is to take a snapshot.
+
+    Args:
+        replaces: Whether a checkpoint elsewhere will be removed in favour of this one.
+    """
+
+    def __init__(self, folder: Path, ranks: Ranks, replaces: bool = False) -> None:
         self.folder, self.ranks, self.rank = folder, ranks, ranks.me.rank
         # One rank for each disk writes what is common, and commits.
         self.commits = self.rank == 0
@@ -78,16 +74,42 @@ class _Save:
         self.token = ""
         self.encoded: dict[str, tuple[Any, Encoder]] = {}
         self.base = _Part()
+        self.parts: list[_Part] = []
+        self.unwritten: dict[str, dict[str, Tensor]] = {}
+        """This rank's files, by name."""
+        self.files: dict[str, store.Record] = {}
 
-    def run(self, collect: Collect) -> None:
-        self.token, self.flush = self._agree(self._stage(self._begin))
-        if self.ranks.on_each_node:
-            self._stage(self._choose_committers)
-        digests = self._stage(lambda: self._encode(collect))
-        differing = {name for name, d in digests[self.rank].items() if d != digests[0].get(name)}
-        parts = self._stage(lambda: self._write_tensors(differing, set(digests[0])))
-        files = self._stage(lambda: self._write_state(parts))[self.rank]
-        self._stage(lambda: self._commit(files), "finish saving")
+    @property
+    def writers(self) -> list[int]:
+        return [rank for rank, part in enumerate(self.parts) if part.writes]
+
+    def prepare(self, collect: Collect, snapshot: bool = False) -> None:
+        with self._tidied_after_failure():
+            self.token, self.flush = self._agree(self._stage(self._begin))
+            if self.ranks.on_each_node:
+                self._stage(self._choose_committers)
+            digests = self._stage(lambda: self._encode(collect))
+            differing = {
+                n for n, digest in digests[self.rank].items() if digest != digests[0].get(n)
+            }
+            self.parts = self._stage(lambda: self._lay_out(differing, set(digests[0]), snapshot))
+
+    def finish(self, then: Callable[[], None] = lambda: None) -> None:
+        """`then` is called, once it is safe, by the rank that looks after the folder on a disk."""
+        with self._tidied_after_failure():
+            records = self._stage(self._write_tensors)
+            self._stage(lambda: self._write_state(records))
+            self._stage(lambda: self._commit(then), "finish saving")
+
+    @contextlib.contextmanager
+    def _tidied_after_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            if self.commits:
+                with contextlib.suppress(OSError):
+                    store.sweep(self.folder)
+            raise
 
     def _stage(self, work: Callable[[], Any], action: str = "save") -> list[Any]:
         def explained() -> Any:
@@ -138,7 +160,7 @@ class _Save:
         alone = self.ranks.me.world_size == 1
         return {name: "" if alone else _digest(*self.encoded[name]) for name in sections.own}
 
-    def _write_tensors(self, differing: set[str], own: set[str]) -> _Part:
+    def _lay_out(self, differing: set[str], own: set[str], snapshot: bool) -> _Part:
         part, mine, common = _Part(), {}, {}
         for name, (node, encoder) in self.encoded.items():
             mine.update(encoder.block_tensors)
@@ -150,40 +172,48 @@ class _Save:
             if self.commits:
                 common.update(encoder.tensors)
                 self.base.sections[name] = node
-        jobs = [
-            *self._files(part, f"rank{self.rank}", mine),
-            *self._files(self.base, "common", common),
-        ]
-        store.in_parallel(lambda job: self._write_file(*job), jobs)
+        self.encoded = {}
+        self._divide(part, f"rank{self.rank}", mine, snapshot)
+        self._divide(self.base, "common", common, snapshot)
+        part.writes = self.commits or bool(self.unwritten)
         for blocks in part.blocks.values():
             for block in blocks:
                 block["file"] = part.tensors.pop(block["key"])
         return part
 
-    def _files(
-        self, part: _Part, label: str, tensors: dict[str, Tensor]
-    ) -> Iterator[tuple[_Part, str, dict[str, Tensor]]]:
+    def _divide(self, part: _Part, label: str, tensors: dict[str, Tensor], snapshot: bool) -> None:
         sizes = {key: tensor.nbytes for key, tensor in tensors.items()}
         for number, keys in enumerate(tensorfile.split(sizes, _FILE_SIZE)):
             name = store.name_for(self.token, f"{label}-{number}.safetensors")
             part.tensors.update(dict.fromkeys(keys, name))
-            yield part, name, {key: tensors[key] for key in keys}
+            content = {key: tensors[key] for key in keys}
+            self.unwritten[name] = tensorfile.snapshot(content) if snapshot else content
 
-    def _write_file(self, part: _Part, name: str, tensors: dict[str, Tensor]) -> None:
+    def _write_tensors(self) -> dict[str, dict[str, Any]]:
+        """Returns the records of this rank's own files, as JSON."""
+        try:
+            store.in_parallel(self._write_file, self.unwritten)
+        finally:
+            self.unwritten = {}
+        common = set(self.base.tensors.values())
+        return {name: vars(record) for name, record in self.files.items() if name not in common}
+
+    def _write_file(self, name: str) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
-        chunks = tensorfile.chunks(tensors)
-        part.files[name] = store.write(self.folder / name, chunks, flush=self.flush)
+        chunks = tensorfile.chunks(self.unwritten.pop(name))
+        self.files[name] = store.write(self.folder / name, chunks, flush=self.flush)
 
-    def _write_state(self, parts: list[_Part]) -> dict[str, store.Record]:
+    def _write_state(self, records: list[dict[str, dict[str, Any]] | None]) -> None:
         if not self.commits:
-            return {}
-        files = dict(self.base.files)
+            return
+        files, parts = self.files, self.parts
         blocks: dict[str, list[dict[str, Any]]] = {}
         for rank, part in enumerate(parts):
-            files.update(part.files)
+            written = {name: store.Record(**each) for name, each in (records[rank] or {}).items()}
+            files.update(written)
             for key, some in part.blocks.items():
                 blocks.setdefault(key, []).extend(some)
-            if unseen := [name for name in part.files if not (self.folder / name).exists()]:
+            if unseen := [name for name in written if not (self.folder / name).exists()]:
                 raise CheckpointError(
                     f"Rank {self.rank} cannot see {self.folder / unseen[0]}, which rank {rank} "
                     "wrote. State that is sharded, or large and different on each rank, needs a "
@@ -195,11 +225,13 @@ class _Save:
         text = json.dumps({"ranks": [first, *others], "blocks": blocks, **absent}, allow_nan=False)
         name = store.name_for(self.token, "state.json")
         files[name] = store.write(self.folder / name, [text.encode()], flush=self.flush)
-        return dict(sorted(files.items()))
 
-    def _commit(self, files: dict[str, store.Record]) -> None:
+    def _commit(self, then: Callable[[], None]) -> None:
         if self.commits:
-            store.commit(self.folder, self.token, files, flush=self.flush)
+            store.commit(
+                self.folder, self.token, dict(sorted(self.files.items())), flush=self.flush
+            )
+            then()
 
 
 def _encoded(name: str, value: Any, *, inline: bool = False) -> tuple[Any, Encoder]:

@@ -15,6 +15,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from nbaccel._attendance import rendezvous
+from nbaccel._checkpoint import pending
 from nbaccel._display import outlet
 from nbaccel._ipc.channel import Channel
 from nbaccel._protocol.messages import (
@@ -162,7 +163,7 @@ class Rank:
             try:
                 self._interrupts.open()
                 try:
-                    with scope:
+                    with scope, nullcontext() if self.pauses.is_paused else pending.finished_with():
                         value = order.task.run(self)
                 except SystemExit as ending:
                     if ending.code:

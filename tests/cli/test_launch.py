@@ -1,7 +1,6 @@
 """`nbaccel launch` on one machine. Most scripts here need no torch, and so start at once."""
 
 import json
-import os
 import re
 import signal
 import socket

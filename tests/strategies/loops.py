@@ -65,7 +65,9 @@ def train_and_save(folder, **options):
     training = Training(**options).run(1)
     accelerator = training.accelerator
     accelerator.save_state(folder / "halfway")
+    saving = accelerator.save_state(folder / "meanwhile", blocking=False)
     training.run(EPOCHS - 1)
+    saving.result()
     accelerator.save_model(training.model, folder / "model")
     training.model.eval()
     seen = []

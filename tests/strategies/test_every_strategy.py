@@ -129,6 +129,7 @@ def test_a_resumed_run_ends_exactly_where_an_unbroken_one_does(run):
 def test_checkpoints_move_to_and_from_one_plain_process(run, plain):
     assert_same_weights(run[0][0]["resumed_from_plain"], plain[0])
     assert_same_weights(loops.resume(run[1] / "halfway", cpu=True), plain[0])
+    assert_same_weights(loops.resume(run[1] / "meanwhile", cpu=True), plain[0])
 
 
 def test_a_loop_that_manages_its_own_gradients_matches_one_process(run):
