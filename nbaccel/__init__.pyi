@@ -7,6 +7,7 @@ from nbaccel._driver.background.overview import runs as runs
 from nbaccel._driver.background.run import Run as Run
 from nbaccel._driver.background.run import attach as attach
 from nbaccel._driver.background.submitting import map as map
+from nbaccel._targets.ssh import SSH as SSH
 from nbaccel.accelerator import Accelerator as Accelerator
 from nbaccel.big_modeling import cpu_offload as cpu_offload
 from nbaccel.big_modeling import cpu_offload_with_hook as cpu_offload_with_hook
@@ -23,6 +24,7 @@ from nbaccel.errors import CheckpointError as CheckpointError
 from nbaccel.errors import ConfigError as ConfigError
 from nbaccel.errors import DeadlockError as DeadlockError
 from nbaccel.errors import LaunchTimeoutError as LaunchTimeoutError
+from nbaccel.errors import MachineError as MachineError
 from nbaccel.errors import NbaccelError as NbaccelError
 from nbaccel.errors import RankDiedError as RankDiedError
 from nbaccel.errors import RankError as RankError

@@ -11,6 +11,7 @@ __all__ = [
     "ConfigError",
     "DeadlockError",
     "LaunchTimeoutError",
+    "MachineError",
     "NbaccelError",
     "RankDiedError",
     "RankError",
@@ -110,6 +111,10 @@ class DeadlockError(NbaccelError, RuntimeError):
 
 class LaunchTimeoutError(NbaccelError, TimeoutError):
     """A launch outlasted its `timeout`, or a machine never arrived."""
+
+
+class MachineError(NbaccelError, RuntimeError):
+    """Another machine cannot be reached, or a scheduler has refused or cancelled a job."""
 
 
 class RunError(NbaccelError, RuntimeError):

@@ -98,7 +98,7 @@ class Relay:
             case OnHost(method, arguments):
                 getattr(group.host, method)(*arguments)
             case ReleaseStore():
-                group.meeting.release()
+                group.close_store()
             case RenewStore():
                 client.send(Returned(group.renew_meeting()))
 

@@ -41,7 +41,7 @@ class Launch:
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
         """In the running cell."""
-        shared = SharedObjects()
+        shared = SharedObjects(shares_files=not self.plan.is_remote)
         packed = calls.pack(function, args, kwargs, shared, self.plan.settings.num_processes or 1)
         attend = partial(foreground.attend, prefix_template=self.prefix_template)
         returned = self.supervise(Call(packed.payload), shared, attend, surface.current().note)
@@ -70,10 +70,13 @@ class Launch:
                 reports.extend(error, f"All {allowed + 1} attempts failed; this was the last.")
             raise
 
+    def _group(self, shared: SharedObjects, restarts: int) -> WorkerGroup:
+        return WorkerGroup(replace(self.plan, restarts=restarts), shared, self.run_id, self.elect)
+
     def _attempt(
         self, call: Call, shared: SharedObjects, attend: Attend, restarts: int
     ) -> dict[int, Returned]:
-        group = WorkerGroup(replace(self.plan, restarts=restarts), shared, self.run_id, self.elect)
+        group = self._group(shared, restarts)
         try:
             with attend(group) as cell:
                 wanted = group.ranks if self.all_results else group.ranks[:1]

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from nbaccel._driver import arguments
 from nbaccel._driver.launch import Launch
 from nbaccel._host import plan
+from nbaccel._targets.base import LiveTarget, Target
 from nbaccel.errors import ConfigError, NbaccelError
 
 
@@ -32,6 +33,7 @@ def notebook_launcher(
     timeout: float | None = None,
     background: bool = False,
     name: str | None = None,
+    on: Target | None = None,
 ) -> Any:
     """Call `function(*args, **kwargs)` on several ranks, and return rank 0's value.
 
@@ -43,7 +45,7 @@ def notebook_launcher(
     Args:
         function: Any callable. It is pickled, with the notebook's variables that it uses.
         args: Its positional arguments, of which each rank gets a copy.
-        num_processes: Ranks on this machine. By default one for each device, and one on a CPU.
+        num_processes: Ranks on each machine. By default one for each device, and one on a CPU.
         mixed_precision: The default of each `Accelerator` in the ranks: "no", "fp16", "bf16" or
             "fp8".
         use_port: Where the ranks meet. By default a free port, or 29500 on several machines.
@@ -62,6 +64,7 @@ def notebook_launcher(
         timeout: Seconds after which to give up, and show where each rank is.
         background: Return a `Run` at once. It goes on when the kernel has ended.
         name: By which `attach` finds a background run. By default the function's, with a number.
+        on: Other machines to run on, in place of this one: an `SSH`, a `Slurm` or a `SageMaker`.
 
     Returns:
         What the function returned, with its tensors on the CPU and its models unwrapped.
@@ -72,6 +75,7 @@ def notebook_launcher(
         LaunchTimeoutError: `timeout` passed, or a machine never arrived.
         TransferError: The function or an argument cannot be pickled.
         ConfigError: An argument asks for something that cannot be done.
+        MachineError: A machine of `on` cannot be reached, or its scheduler refuses the job.
     """
     try:
         kwargs = {} if kwargs is None else kwargs
@@ -95,14 +99,15 @@ def notebook_launcher(
             max_restarts=max_restarts,
         )
         elect = settings.rdzv_backend == "c10d" and node_rank is None and not settings.machine_rank
-        launch = Launch(
-            plan.for_settings(settings),
-            results == "all",
-            timeout,
-            log_line_prefix_template,
-            str(rdzv_id),
-            elect,
-        )
+        how = (results == "all", timeout, log_line_prefix_template)
+        if on is None:
+            launch = Launch(plan.for_settings(settings), *how, str(rdzv_id), elect)
+        else:
+            from nbaccel._driver import far
+
+            target = far.check(on, settings)
+            assert isinstance(target, LiveTarget)
+            launch = far.FarLaunch(far.plan_for(target, settings), *how)
         if background:
             from nbaccel._driver.background import submitting
 

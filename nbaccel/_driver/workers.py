@@ -21,6 +21,8 @@ from nbaccel._rendezvous import nodes
 from nbaccel._rendezvous.store import Address, open_meeting
 from nbaccel._runs import claims, files
 from nbaccel._runtime import logs
+from nbaccel._serialization import process_state
+from nbaccel._serialization.overrides import Overrides
 from nbaccel._serialization.shared_objects import SharedObjects
 from nbaccel.errors import RunError
 
@@ -93,7 +95,14 @@ class WorkerGroup(RankGroup):
 
     def release(self) -> None:
         super().release()
+        self.close_store()
+
+    def close_store(self) -> None:
         self.meeting.release()
+
+    def kernel_state(self, known: Overrides | None = None) -> process_state.ProcessState:
+        """As far as these ranks are to take it over."""
+        return process_state.capture(known)
 
     def renew_meeting(self) -> Address:
         """A new store, for process groups in place of broken ones."""
@@ -121,6 +130,7 @@ class WorkerGroup(RankGroup):
 
         Those that are cleaning up have `grace` seconds, or without any finish in the background.
         """
+        self.close_store()
         self.meeting.close()
         for state in self.states:
             if state.busy and not (state.snapshots and state.snapshots[-1].interrupted):

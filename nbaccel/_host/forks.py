@@ -148,6 +148,11 @@ def prewarm() -> None:
     _catch_up()
 
 
+def start() -> None:
+    """Start the server now, or tell it of new imports, without waiting for it."""
+    _catch_up()
+
+
 def _catch_up(_result: object = None) -> None:
     # A launch will report what goes wrong here.
     with _lock, suppress(OSError, ConfigError):

@@ -83,6 +83,20 @@ class Plan:
         return self.ranks // self.ranks_each
 
     @property
+    def is_remote(self) -> bool:
+        """Whether the ranks are on another machine than their kernel."""
+        return self.origin is not None and self.origin.state.is_remote
+
+    @property
+    def per_machine(self) -> int:
+        """What `num_processes` was given as."""
+        return self.ranks
+
+    @property
+    def where(self) -> str:
+        return self.devices.type
+
+    @property
     def threads(self) -> int:
         return self.threads_given or threads_each(self.ranks)
 
@@ -122,13 +136,17 @@ class _TpuPlan(Plan):
         return tpu.Chip(process, Chips(self.processes, self.ranks_each))
 
 
-def for_settings(settings: Settings) -> Plan:
-    """Refuses what this machine cannot do. It initialises no device."""
+def require_outside_ranks() -> None:
     if events.has_sink() or os.environ.get("TORCHELASTIC_RUN_ID"):
         raise ConfigError(
             "Ranks cannot be launched from inside a rank: this code already runs on every rank. "
             "Call the function directly."
         )
+
+
+def for_settings(settings: Settings) -> Plan:
+    """Refuses what this machine cannot do. It initialises no device."""
+    require_outside_ranks()
     if chips := tpu.chips_for(settings):
         settings = replace(settings, num_processes=chips.cores, strategy="xla")
         return _TpuPlan(settings, Devices("xla"), chips.cores, chips.cores_each, chips.cores == 1)

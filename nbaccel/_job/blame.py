@@ -59,8 +59,8 @@ def backend_failed(states: Sequence[RankState]) -> NbaccelError | None:
         seen = [each.backend_error for each in state.snapshots][-2:]
         if state.busy and len(seen) == 2 and all(seen):  # by the second, a rank's death has shown
             return RankError(
-                f"on rank {state.rank}, {seen[-1]}: a connection to another rank broke, or a "
-                "collective outlasted its group's `timeout`. NCCL_DEBUG=WARN shows more.",
+                f"on {name_ranks([state.rank])}, {seen[-1]}: a connection to another rank broke, "
+                "or a collective outlasted its group's `timeout`. NCCL_DEBUG=WARN shows more.",
                 state.rank,
             )
     return None

@@ -200,7 +200,7 @@ def _on_devices(stuck: Mapping[int, Operation]) -> list[str]:
     for rank, call in sorted(stuck.items()):
         where = "backward()" if call.in_backward else sources.call_in(call.stack).where
         what = (call.name or "a collective") + (f" of {call.size:,} bytes" if call.size else "")
-        lines.append(f"  rank {rank}  {what}" + f", from {where}" * bool(where))
+        lines.append(f"  {name_ranks([rank])}  {what}" + f", from {where}" * bool(where))
     return ["A GPU runs behind its rank's code. These wait in:", *lines] if lines else []
 
 
@@ -227,7 +227,13 @@ def table(places: Mapping[int, Place]) -> str:
         "  ".join(
             filter(
                 None,
-                ["", f"  rank {rank}", call.name.ljust(width), call.where, _code(places[rank])],
+                [
+                    "",
+                    f"  {name_ranks([rank])}",
+                    call.name.ljust(width),
+                    call.where,
+                    _code(places[rank]),
+                ],
             )
         ).rstrip()
         for rank, call in sorted(calls.items())

@@ -47,6 +47,8 @@ class RankGroup:
         self._host_of = {rank: host for host in hosts for rank in host.ranks}
         self.states = [RankState(rank) for rank in sorted(self._host_of)]
         self.world_size = world_size or len(self.states)
+        self.machines: Mapping[int, str] = {}
+        """For ranks that are elsewhere, the name of each one's machine."""
         self.interrupts = 0
         """How often the user has asked to stop."""
         self.events: list[JobEvent] = []

@@ -14,7 +14,7 @@ from nbaccel._job.peers import Failure, Peers, cause
 from nbaccel._job.rank_state import RankState
 from nbaccel._job.waits import WaitWatcher
 from nbaccel._protocol.messages import Done, Task
-from nbaccel._runtime.topology import name_ranks
+from nbaccel._runtime.topology import name_ranks, naming
 from nbaccel.errors import DeadlockError, LaunchTimeoutError
 
 _log = logging.getLogger("nbaccel.job")
@@ -69,7 +69,8 @@ class Job:
     def poll(self) -> list[JobEvent]:
         """Take the next step, after waiting a twentieth of a second at most for news."""
         self._group.receive(self._pause)
-        self._pause = next(self._steps, 0.0)
+        with naming(self._group.machines):
+            self._pause = next(self._steps, 0.0)
         return self._group.take_events()
 
     def result(self) -> dict[int, Any]:

@@ -84,7 +84,7 @@ def raised(
 
 
 def _each_of(ranks: list[int]) -> str:
-    names = [f"rank {rank}" for rank in sorted(ranks)]
+    names = [name_ranks([rank]) for rank in sorted(ranks)]
     if len(names) > 4:
         return f"{names[0]} and {name_ranks(sorted(ranks)[1:])}"
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
@@ -123,16 +123,18 @@ def _meanwhile(others: Mapping[int, Place]) -> list[str]:
 
 
 def died(rank: int, death: Exited, last_output: str, others: Mapping[int, Place]) -> RankDiedError:
-    code = death.code
-    if code is None:
-        lines = [f"rank {rank} ended without a word, and its exit code was lost."]
+    code, who = death.code, name_ranks([rank])
+    if death.cause:
+        lines = [f"{who} is lost: {death.cause}"]
+    elif code is None:
+        lines = [f"{who} ended without a word, and its exit code was lost."]
     elif code >= 0:
-        lines = [f"rank {rank} exited with code {code} before it had finished."]
+        lines = [f"{who} exited with code {code} before it had finished."]
     else:
         cause = _CAUSES.get(-code, "Something outside nbaccel sent it, such as a job scheduler.")
         mismatch = any(sign in last_output for sign in _GLOO_MISMATCH)
         lines = [
-            f"rank {rank} was killed by {signal_name(-code)}.",
+            f"{who} was killed by {signal_name(-code)}.",
             _MISMATCH if mismatch else cause,
         ]
     if stack := format_stack(death.stack):

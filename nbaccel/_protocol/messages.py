@@ -226,6 +226,8 @@ class Exited:
     code: int | None
     """Negative for a signal, and `None` if it was lost."""
     stack: tuple[Frame, ...] = ()
+    cause: str = ""
+    """If it is on another machine, which can no longer be reached: why not."""
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ _REMOTE = "<library>/"
 _PLUMBING = (
     f"{os.sep}IPython{os.sep}",
     "<frozen importlib",
+    f"{_REMOTE}nbaccel/",
     os.path.join("asyncio", "base_events.py"),
 )
 
@@ -103,6 +104,18 @@ def portable(frame: Frame) -> tuple[str, int, str, str]:
     name = frame.filename
     name = _REMOTE + os.path.basename(name) if is_library(name) else label(name)
     return name, frame.line, frame.function, frame.code
+
+
+@functools.lru_cache(maxsize=4096)
+def library_name(filename: str) -> str:
+    """For a library's file, a name that every machine takes for a library's."""
+    homes = (*package_folders(), os.path.dirname(_PACKAGE[:-1]) + os.sep, *_library_folders())
+    home = next((each for each in homes if filename.startswith(each)), "")
+    return (
+        _REMOTE + filename[len(home) :]
+        if home and is_library(filename) and os.path.isabs(filename)
+        else filename
+    )
 
 
 def ipython_shell() -> Any:

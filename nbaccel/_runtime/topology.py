@@ -2,12 +2,15 @@
 
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 from nbaccel._runtime import slurm
 
 _thread = threading.local()
+_machines: ContextVar[Mapping[int, str] | None] = ContextVar("machines", default=None)
 
 
 @dataclass(frozen=True)
@@ -60,8 +63,30 @@ def _from_slurm() -> Topology:
     return topology
 
 
+@contextmanager
+def naming(machines: Mapping[int, str]) -> Iterator[None]:
+    """In the block, a rank is named with its machine, if `machines` has one for it."""
+    reset = _machines.set(machines)
+    try:
+        yield
+    finally:
+        _machines.reset(reset)
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
-    """`rank 1`, or `ranks 0, 2-3`."""
+    """`rank 1`, `ranks 0, 2-3`, or `rank 1 on gpu1 and ranks 2-3 on gpu2`."""
+    if not (machines := _machines.get()):
+        return _number(ranks)
+    on: dict[str, list[int]] = {}
+    for rank in sorted(ranks):
+        on.setdefault(machines[rank], []).append(rank)
+    if len(on) > 3:
+        everyone = _number(rank for own in on.values() for rank in own)
+        return f"{everyone} on {next(iter(on))} and {len(on) - 1} more machines"
+    return " and ".join(f"{_number(own)} on {name}" for name, own in on.items())
+
+
+def _number(ranks: Iterable[int]) -> str:
     runs: list[list[int]] = []
     for rank in (ordered := sorted(ranks)):
         if runs and runs[-1][-1] == rank - 1:

@@ -43,6 +43,11 @@ def take() -> Inventory:
     return _inventory
 
 
+def adopt(installed: list[str]) -> None:
+    """In an agent: have its fork server import what a kernel on another machine has."""
+    take().installed += installed
+
+
 def files_of(names: list[str]) -> Iterator[tuple[str, str]]:
     """The file of each of `names` that was imported from one, without waking lazy modules."""
     for name in names:

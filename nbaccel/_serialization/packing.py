@@ -27,6 +27,8 @@ from nbaccel._serialization.shared_objects import SharedObjects, is_definition
 from nbaccel._serialization.unpacking import Contents, LeftBehind
 from nbaccel.errors import TransferError
 
+_LARGE = 1 << 18
+
 
 class _File:
     """The payload's file, which refuses to outgrow the memory that is free."""
@@ -36,6 +38,7 @@ class _File:
     def __init__(self) -> None:
         self.descriptor = anonymous_file()
         self.size = 0
+        self.cuts: list[int] = []
         self._allowed = self._UNCHECKED
 
     def reserve(self, end: int) -> None:
@@ -52,7 +55,12 @@ class _File:
         view = pickle.PickleBuffer(data).raw()
         self.reserve(self.size + len(view))
         memory.write(self.descriptor, view, self.size)
+        self.note(self.size, len(view))
         self.size += len(view)
+
+    def note(self, position: int, size: int) -> None:
+        if size >= _LARGE:
+            self.cuts += [position, position + size]
 
 
 @dataclass
@@ -66,6 +74,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
 
     ranks: int | None = None
     """How many the job has, if that is where the values go."""
+    shares_files = True
 
     def __init__(self) -> None:
         self._file = _File()
@@ -96,10 +105,12 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             raise _too_large(self._labels, error) from None
         for position, data in layout.contents():
             memory.write(file.descriptor, data, position)
+            file.note(position, len(data))
+        file.cuts += [*(block.position for block in layout.blocks[:1]), layout.end]
         file.size = layout.end
         cells = sources.collect(self._filenames)
         file.write(pickle.dumps(Contents(len(self._labels), layout.blocks, layout.windows, cells)))
-        return Payload(file.descriptor, layout.end)
+        return Payload(file.descriptor, layout.end, cuts=tuple(file.cuts))
 
     def reducer_override(self, value: Any) -> Any:
         if is_definition(value):
@@ -131,7 +142,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is torch.UntypedStorage or kind is torch.TypedStorage:
             data = memory.as_bytes(torch_compat.untyped(value))
             return unpacking.storage, (data, getattr(value, "dtype", None))
-        if kind is np.memmap and _is_whole_file(value):
+        if kind is np.memmap and self.shares_files and _is_whole_file(value):
             order = "F" if np.isfortran(value) else "C"
             return kind, (value.filename, value.dtype, value.mode, value.offset, value.shape, order)
         if kind in (np.ndarray, np.memmap) and value.nbytes and not value.dtype.hasobject:
@@ -204,6 +215,7 @@ class ToRanks(Packer):
     def __init__(self, namespace: dict[str, Any], shared: SharedObjects, ranks: int) -> None:
         super().__init__()
         self.namespace, self.shared, self.ranks = namespace, shared, ranks
+        self.shares_files = shared.shares_files
         self.introduced: dict[int, Any] = {}
 
     def introduce(self, value: Any) -> None:
@@ -259,6 +271,7 @@ class ToKernel(Packer):
     def __init__(self, shared: SharedObjects, known: Collection[int] | None = None) -> None:
         super().__init__()
         self._shared, self._known = shared, known
+        self.shares_files = shared.shares_files
         self._roots: Mapping[str, Any] = {}
         self._unknown: dict[int, Any] = {}
         self._definitions: Payload | None = None

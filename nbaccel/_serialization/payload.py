@@ -14,3 +14,5 @@ class Payload:
     definitions: "Payload | None" = None
     """The classes and functions of `tokens` themselves, for a kernel that does not have them."""
     tokens: frozenset[int] = frozenset()
+    cuts: tuple[int, ...] = ()
+    """Where its large values begin and end."""

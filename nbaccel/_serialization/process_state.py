@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,14 @@ class ProcessState:
     settings: Mapping[str, Any]
     preferences: preferences.Preferences
     overrides: overrides.Overrides
+    is_remote: bool = False
+    """Whether it is for another machine, whose ranks keep their own folder, path and variables."""
+
+    def for_another_machine(self, environment: Mapping[str, str]) -> "ProcessState":
+        """Without the kernel's secrets and paths."""
+        handlers = tuple(each for each in self.preferences.handlers if not each.filename)
+        kept = replace(self.preferences, handlers=handlers)
+        return ProcessState(environment, None, (), self.settings, kept, self.overrides, True)
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,7 +64,7 @@ def apply(now: ProcessState, before: ProcessState | None = None) -> None:
     become_environment(now.environment, before.environment if before else dict(os.environ))
     if now.directory and (before is None or now.directory != before.directory):
         os.chdir(now.directory)
-    if before is None or now.path != before.path:
+    if not now.is_remote and (before is None or now.path != before.path):
         own = [entry for entry in sys.path if before and entry not in (*before.path, *now.path)]
         sys.path[:] = [*own, *now.path]
     importlib.invalidate_caches()

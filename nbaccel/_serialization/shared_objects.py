@@ -22,7 +22,9 @@ class SharedObjects:
     It never keeps a tensor or a model alive.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, shares_files: bool = True) -> None:
+        self.shares_files = shares_files
+        """Whether a path means the same file on both sides."""
         self._values: dict[int, tuple[int, Callable[[], Any]]] = {}
         self._tokens: dict[int, int] = {}
         self._pinned: set[int] = set()

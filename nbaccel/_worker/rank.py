@@ -73,7 +73,7 @@ class Rank:
     ) -> None:
         self.topology, self.device, self.module = topology, device, module
         self.namespace: dict[str, Any] = vars(module)
-        self.shared = SharedObjects()
+        self.shared = SharedObjects(shares_files=not like.is_remote)
         self.modules = OwnModules(speaks=topology.rank == 0)
         self.kept: dict[object, object] = {}
         self.released = False

@@ -36,19 +36,31 @@ def run_cell(shell: Any, options: Namespace, line: str, body: str) -> None:
 
 def _announce(verb: str, session: Session, is_asked: bool) -> None:
     text, before = f"{verb}: {_status.heading(session)}", _control.last_ranks
-    if not is_asked and before not in (None, session.plan.ranks):
+    if not is_asked and _control.last_on and not session.plan.is_remote:
+        text += f" These are on this machine. The last were started with `--on {_control.last_on}`."
+    elif not is_asked and before not in (None, session.plan.per_machine):
         text += f" For {before}, as before, run `%nbaccel restart -n {before}`."
     surface.current().note(text)
 
 
+def _wanted(shell: Any, options: Namespace) -> tuple[Any, ...]:
+    if options.on is not None and options.on not in shell.user_ns:
+        raise UsageError(
+            f"--on takes a variable's name, and there is no `{options.on}`. "
+            f"First write, for example, `far = nbaccel.SSH({options.on!r})`."
+        )
+    on = None if options.on is None else _control.On(options.on, shell.user_ns[options.on])
+    return options.num_processes, options.mixed_precision, options.keep, on
+
+
 def start(shell: Any, options: Namespace) -> None:
     was_running = _control.running() is not None
-    session = _control.ensure(shell, options.num_processes, options.mixed_precision, options.keep)
+    session = _control.ensure(shell, *_wanted(shell, options))
     _announce("Running", session, is_asked=was_running or options.num_processes is not None)
 
 
 def restart(shell: Any, options: Namespace) -> None:
-    session = _control.restart(shell, options.num_processes, options.mixed_precision, options.keep)
+    session = _control.restart(shell, *_wanted(shell, options))
     surface.current().note(f"Restarted: {_status.heading(session)}")
 
 
@@ -101,6 +113,11 @@ def pull(_shell: Any, options: Namespace) -> None:
 
 def run(_shell: Any, options: Namespace) -> None:
     session = _control.running()
+    if session is not None and session.plan.is_remote:
+        raise UsageError(
+            "%nbaccel run starts a script on this machine, and the running ranks are on others. "
+            "Import the script, and call its function in a %%distributed cell."
+        )
     _script.run(options, None if session is None else session.plan)
 
 

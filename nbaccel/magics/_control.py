@@ -6,15 +6,16 @@ import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbaccel._config.settings import Settings
-from nbaccel._driver import arguments
+from nbaccel._driver import arguments, far
 from nbaccel._driver.background import kept
 from nbaccel._driver.workers import WorkerGroup
 from nbaccel._host import plan
 from nbaccel._job import reports
 from nbaccel._serialization.shared_objects import SharedObjects
+from nbaccel._targets.base import LiveTarget
 from nbaccel.errors import ConfigError, RankError
 from nbaccel.magics import _completion
 from nbaccel.magics._session import Session
@@ -27,8 +28,17 @@ in_cell = False
 """Whether the ranks are running a cell, which keeps the kernel from hearing the widget."""
 last_ranks: int | None = None
 """How many ranks were last stopped."""
+last_on: str | None = None
+"""What `--on` named when ranks were last started."""
 watchers: list[Callable[[], None]] = []
 """Each is called when ranks have started or stopped, and when they begin or end a cell."""
+
+
+class On(NamedTuple):
+    """What `--on` names."""
+
+    variable: str
+    target: object
 
 
 def _changed() -> None:
@@ -58,8 +68,30 @@ def require() -> Session:
     return _session
 
 
+def _plan(settings: Settings, target: object) -> plan.Plan:
+    if target is None:
+        return plan.for_settings(settings)
+    if not isinstance(checked := far.check(target, settings), LiveTarget):
+        raise ConfigError(
+            f"{type(target).__name__} runs no %%distributed cells, since a training job takes no "
+            "connections. Use `notebook_launcher(train, on=...)`."
+        )
+    return far.plan_for(checked, settings)
+
+
+def _target_of(session: Session) -> object:
+    return session.plan.target if isinstance(session.plan, far.FarPlan) else None
+
+
 def _start(shell: Any, wanted: plan.Plan, keep: str | None = None) -> Session:
-    group = WorkerGroup(wanted, SharedObjects()) if keep is None else kept.start(wanted, keep)
+    group: WorkerGroup
+    if keep is not None:
+        group = kept.start(wanted, keep)
+    elif isinstance(wanted, far.FarPlan):
+        with far.watched() as watcher:
+            group = far.lasting_group(wanted, watcher)
+    else:
+        group = WorkerGroup(wanted, SharedObjects())
     return Session(shell, group).begin()
 
 
@@ -85,23 +117,36 @@ def ensure(
     ranks: int | None = None,
     mixed_precision: str | None = None,
     keep: str | None = None,
+    on: On | None = None,
 ) -> Session:
     """The running session, which must agree with what is asked, or else a new one."""
+    global last_on
     wanted = arguments.settings(ranks, mixed_precision=mixed_precision)
     if _session is None:
-        return _adopt(shell, _start(shell, plan.for_settings(wanted), keep))
+        session = _adopt(shell, _start(shell, _plan(wanted, on and _given(on)), keep))
+        last_on = on.variable if on else last_on
+        return session
     now = _session.plan
+    if on is not None and _given(on) != _target_of(_session):
+        _refuse(f"The running ranks are on {now.where}", f"--on {on.variable}")
     if keep is not None and keep != _session.name:
         how = "end with the kernel" if _session.name is None else f"are kept as {_session.name!r}"
         _refuse(f"The running ranks {how}", f"--keep {shlex.quote(keep)}")
-    if ranks is not None and ranks != now.ranks:
-        _refuse(f"{now.ranks} ranks are running, not {ranks}", f"-n {ranks}")
+    if ranks is not None and ranks != now.per_machine:
+        each = " on each machine" * now.is_remote
+        _refuse(f"{now.per_machine} ranks are running{each}, not {ranks}", f"-n {ranks}")
     if mixed_precision is not None and wanted.mixed_precision != now.settings.mixed_precision:
         _refuse(
             f"The ranks were started with mixed precision {now.settings.mixed_precision!r}",
             f"--mixed-precision {wanted.mixed_precision}",
         )
     return _session
+
+
+def _given(on: On) -> object:
+    if on.target is None:
+        raise ConfigError(f"--on names `{on.variable}`, which is None. Leave --on out.")
+    return on.target
 
 
 def _refuse(fact: str, option: str) -> None:
@@ -116,19 +161,22 @@ def restart(
     ranks: int | None = None,
     mixed_precision: str | None = None,
     keep: str | None = None,
+    on: On | None = None,
 ) -> Session:
     """What is not asked for stays as it was, unless the widget or the config has changed it."""
+    global last_on
+    target = _given(on) if on else _target_of(_session) if _session else None
     if keep is not None and not (_session and _session.name == keep):
         kept.require_free(keep)
     if _session is not None:
         keep = _session.name if keep is None else keep
         before, now = _defaults_at_start, arguments.settings(None)
         if ranks is None and now.num_processes == before.num_processes:
-            ranks = _session.plan.ranks
+            ranks = _session.plan.per_machine if target == _target_of(_session) else None
         was_asked = "mixed_precision" in _session.plan.settings.asked
         if mixed_precision is None and was_asked and now.mixed_precision == before.mixed_precision:
             mixed_precision = _session.plan.settings.mixed_precision
-    wanted = plan.for_settings(arguments.settings(ranks, mixed_precision=mixed_precision))
+    wanted = _plan(arguments.settings(ranks, mixed_precision=mixed_precision), target)
     try:
         new = None if _session is None else _try_beside(_session, shell, wanted)
     except (ConfigError, RankError) as error:
@@ -142,6 +190,7 @@ def restart(
         if new is not None:
             new.group.close()
         raise
+    last_on = on.variable if on else last_on
     return _adopt(shell, new or _start(shell, wanted, keep))
 
 
@@ -155,6 +204,10 @@ def _try_beside(old: Session, shell: Any, wanted: plan.Plan) -> Session | None:
         if (precision := settings.mixed_precision) in ("fp16", "fp8"):
             raise ConfigError(f'A TPU has no {precision}. Use mixed_precision="bf16".')
         return None
+    if isinstance(wanted, far.FarPlan) and (
+        wanted.lease().is_scheduled or settings.main_process_port
+    ):
+        return None  # The new ones might wait for the nodes, or the port, that the old ones hold.
     trial = wanted
     if settings.num_machines > 1 or settings.main_process_port == old.group.meeting.address.port:
         alone = replace(settings, num_machines=1, machine_rank=0, main_process_port=None)
@@ -179,7 +232,7 @@ def stop() -> str:
     ending, _session = _session, None
     if ending is None:
         return "No ranks are running."
-    last_ranks = ending.plan.ranks
+    last_ranks = ending.plan.per_machine
     try:
         ending.stop()
     finally:

@@ -7,7 +7,7 @@ from nbaccel._driver.foreground import Foreground
 from nbaccel._driver.workers import WorkerGroup
 from nbaccel._job import reports, stopping
 from nbaccel._protocol.messages import Failed
-from nbaccel._runtime.topology import name_ranks
+from nbaccel._runtime.topology import name_ranks, naming
 from nbaccel.errors import NbaccelError, RankDiedError
 from nbaccel.magics._sharing.tracking import Sharing
 from nbaccel.magics._tasks.cells import TakeAssigned
@@ -133,7 +133,8 @@ class Health:
             death = self._group[dead[0]].death
             if dead[0] in known_dead or death is None:
                 raise RankDiedError(self._after_death(), dead[0])
-            error = reports.died(dead[0], death, self._group[dead[0]].output, {})
+            with naming(self._group.machines):
+                error = reports.died(dead[0], death, self._group[dead[0]].output, {})
             raise reports.extend(error, self._after_death())
         self._hear(cell)
         if not (collective and self._needs_repair) or self.dead or self.busy:

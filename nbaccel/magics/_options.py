@@ -167,6 +167,11 @@ def _commands() -> dict[str, Parser]:
         parsers[name].with_settings().add_argument(
             "--keep", metavar="NAME", help="let them outlive the kernel, under this name"
         )
+        parsers[name].add_argument(
+            "--on",
+            metavar="VARIABLE",
+            help="an nbaccel.SSH or nbaccel.Slurm, with N on each machine",
+        )
     parsers["attach"].add_argument("name", metavar="NAME", help="as it was given to --keep")
     parsers["push"].with_names().add_argument("--ranks", default="all", help="as in 0,2-3")
     source = parsers["pull"].with_names().add_mutually_exclusive_group()

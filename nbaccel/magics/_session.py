@@ -48,7 +48,7 @@ class Session:
 
     def begin(self) -> "Session":
         try:
-            self._process_state = process_state.capture()
+            self._process_state = self.group.kernel_state()
             with attend(self.group) as cell:
                 cell.run(dict.fromkeys(self.group.ranks, cells.Begin(self.name is not None)))
         except BaseException:
@@ -132,7 +132,7 @@ class Session:
         """Tell the ranks what has changed in the kernel's process."""
         was_active, reloaded = self._exchange.begin(), self._reloads.take()
         before = self._process_state
-        now = process_state.capture(
+        now = self.group.kernel_state(
             None if was_active or reloaded or not before else before.overrides
         )
         if reloaded or now != before:

@@ -1,5 +1,6 @@
 """`%nbaccel status`: each rank's device, memory and state."""
 
+import os
 from contextlib import suppress
 from dataclasses import dataclass
 from html import escape
@@ -10,16 +11,20 @@ import torch
 from nbaccel._worker.rank import Rank
 from nbaccel.magics._session import Session
 
-_COLUMNS = ("rank", "pid", "device", "memory", "device memory", "state")
+_COLUMNS = ("rank", "machine", "pid", "device", "memory", "device memory", "state")
 
 
 @dataclass(frozen=True)
 class _Inspect:
-    def run(self, rank: Rank, /) -> tuple[str, int | None]:
-        """Its device, and the bytes of its tensors there."""
+    def run(self, rank: Rank, /) -> tuple[str, int | None, int | None]:
+        """Its device, the bytes of its tensors there, and its own memory."""
         module = getattr(torch, rank.device.type, None)
         allocated = getattr(module, "memory_allocated", None)
-        return str(rank.device), allocated(rank.device) if allocated else None
+        return (
+            str(rank.device),
+            allocated(rank.device) if allocated else None,
+            _resident(os.getpid()),
+        )
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,7 @@ def heading(session: Session) -> str:
     plan = session.plan
     count = f"{plan.ranks} rank{'s' * (plan.ranks > 1)}"
     kept = "" if session.name is None else f", kept as {session.name!r}"
-    return f"{count} on {plan.devices.type}, mixed precision {plan.settings.mixed_precision}{kept}."
+    return f"{count} on {plan.where}, mixed precision {plan.settings.mixed_precision}{kept}."
 
 
 def of(session: Session | None) -> Status:
@@ -54,11 +59,13 @@ def of(session: Session | None) -> Status:
     seen = session.group.ask_quietly(_Inspect(), 1.0)
     rows = [_COLUMNS]
     for state in session.group.states:
-        device, allocated = seen.get(state.rank, (session.plan.devices.type, None))
+        device, allocated, resident = seen.get(state.rank, (session.plan.devices.type, None, None))
         doing = "dead" if not state.alive else "busy" if state.busy else "idle"
         pid = session.group.host.pid(state.rank)
-        memory = (_size(_resident(pid) if state.alive else None), _size(allocated))
-        rows.append((f"rank {state.rank}", str(pid), device, *memory, doing))
+        if not (machine := session.group.machines.get(state.rank, "")):
+            resident = _resident(pid) if state.alive else None
+        memory = (_size(resident), _size(allocated))
+        rows.append((f"rank {state.rank}", machine, str(pid), device, *memory, doing))
     shown = [i for i in range(len(_COLUMNS)) if any(row[i] for row in rows[1:])]
     text = " ".join(filter(None, [heading(session), session.health.beyond_repair]))
     return Status(text, tuple(tuple(row[i] for i in shown) for row in rows))

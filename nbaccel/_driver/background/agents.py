@@ -18,6 +18,8 @@ from nbaccel.errors import ConfigError, RunError
 
 def detached(plan: Plan) -> Plan:
     """`plan` with all that it would otherwise read from the kernel when the ranks start."""
+    if plan.is_remote:
+        raise ConfigError("Ranks on other machines cannot outlive their kernel.")
     if plan.settings.num_machines > 1:
         raise ConfigError(
             "Ranks that outlive their kernel run on one machine, and num_nodes is "

@@ -106,8 +106,7 @@ class KeptGroup(WorkerGroup):
         for state in self.states:
             sources.remember(state.failure.cells if state.failure else {})
 
-    def release(self) -> None:
-        super().release()
+    def close_store(self) -> None:
         self.host.tell(ReleaseStore())
 
     def renew_meeting(self) -> Address:

@@ -1,0 +1,39 @@
+"""The first moments of an agent that ssh or srun has started. It has not imported torch yet."""
+
+import os
+import signal
+import sys
+import threading
+import traceback
+from types import ModuleType
+from typing import NoReturn
+
+from nbaccel._host import forks
+from nbaccel._ipc.descriptors import Descriptor
+
+
+def take_stdio() -> tuple[Descriptor, Descriptor]:
+    """From here on nothing else can read or write the stream. stderr still reaches the kernel."""
+    reading, writing = Descriptor(os.dup(0)), Descriptor(os.dup(1))
+    os.dup2(nothing := os.open(os.devnull, os.O_RDONLY), 0)
+    os.close(nothing)
+    os.dup2(2, 1)
+    return reading, writing
+
+
+def main(with_shell: bool) -> NoReturn:
+    try:
+        ends, terminated = take_stdio(), threading.Event()
+        signal.signal(signal.SIGTERM, lambda *_: terminated.set())
+        if with_shell:  # By this the fork server knows that the ranks are to have one.
+            from nbaccel._worker import shell
+
+            shell.create(ModuleType("__main__"))
+        forks.start()  # It imports torch while this process does.
+        from nbaccel._agent.machine import Machine
+
+        Machine(*ends, terminated).serve()
+    except BaseException:
+        traceback.print_exc()
+        sys.stderr.flush()
+    os._exit(1)

@@ -1,0 +1,183 @@
+"""The agent of one machine: starts ranks there for a supervisor elsewhere, and carries messages."""
+
+import os
+import shutil
+import socket
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, NoReturn
+
+from nbaccel._config.settings import Settings
+from nbaccel._host import forks, plan
+from nbaccel._host.local import LocalHost
+from nbaccel._host.plan import Plan
+from nbaccel._ipc.descriptors import Descriptor
+from nbaccel._protocol.setup import Placement
+from nbaccel._remote import code, messages
+from nbaccel._remote.links import STARTING_SECONDS, TICK
+from nbaccel._remote.messages import Answer, News, Offer, Start
+from nbaccel._remote.stream import Stream
+from nbaccel._rendezvous import network
+from nbaccel._rendezvous.store import Address, Meeting
+from nbaccel._runtime import logs, sources
+from nbaccel._runtime.sources import Frame
+from nbaccel._serialization import inventory
+from nbaccel._worker.abroad import Abroad
+from nbaccel.errors import ConfigError, MachineError, NbaccelError
+
+_IDLE_SECONDS = 900.0
+"""How long it waits for another launch."""
+_MOST_UNSENT = 200
+"""Lists of messages. A kernel reads none between cells, and then ranks that print must wait."""
+_REACHING_SECONDS = 8.0
+
+
+def portable(frame: Frame) -> tuple[type, tuple[str, int, str, str]]:
+    """The reducer for a frame that goes to a machine without these files."""
+    return Frame, (sources.library_name(frame.filename), frame.line, frame.function, frame.code)
+
+
+class Machine:
+    """It ends when its stream does, and the ranks end with it."""
+
+    def __init__(
+        self, reading: Descriptor, writing: Descriptor, terminated: threading.Event
+    ) -> None:
+        logs.configure()
+        self._folder = Path(tempfile.mkdtemp(prefix="nbaccel-code-"))
+        self._terminated, self._expects_sigterm = terminated, False
+        self._host: LocalHost | None = None
+        self._store: object = None
+        self._stream = Stream(
+            reading, writing, STARTING_SECONDS, reducers={Frame: portable}, on_end=self._end
+        )
+
+    def _end(self, status: int = 0) -> NoReturn:
+        shutil.rmtree(self._folder, ignore_errors=True)
+        os._exit(status)
+
+    def serve(self) -> NoReturn:
+        stream, last_used = self._stream, time.monotonic()
+        try:
+            while self._host or time.monotonic() - last_used < _IDLE_SECONDS:
+                host = self._host if stream.unsent < _MOST_UNSENT else None
+                if host and (news := host.receive(TICK)):
+                    stream.send(News(time.monotonic(), news))
+                while stream.ready(0 if host else TICK):
+                    self._take(stream.receive())
+                    host, last_used = self._host, time.monotonic()
+                if self._terminated.is_set():
+                    if not self._expects_sigterm:
+                        os.write(2, b"nbaccel's agent was ended by SIGTERM.\n")
+                        break
+                    self._terminated.clear()
+                    stream.send(messages.Terminated())
+        except EOFError:
+            pass
+        except BaseException:
+            shutil.rmtree(self._folder, ignore_errors=True)
+            raise
+        self._end()
+
+    def _take(self, request: object) -> None:
+        match request:
+            case messages.Calls(calls):
+                for method, arguments in calls if self._host else ():
+                    getattr(self._host, method)(*arguments)
+            case messages.Update(changed, modules):
+                code.write(self._folder, changed)
+                inventory.adopt(list(modules))
+                forks.start()
+            case messages.CloseStore():
+                self._store = None
+            case messages.Finish():
+                if self._host is not None:
+                    self._host.close()
+                self._host = self._store = None
+            case _:
+                try:
+                    self._stream.send(Answer(self._answer(request)))
+                except (NbaccelError, OSError) as error:
+                    self._stream.send(Answer(None, str(error), isinstance(error, ConfigError)))
+
+    def _answer(self, request: object) -> object:
+        match request:
+            case messages.Ping(patience):
+                self._stream.patience = patience
+            case messages.Survey(settings):
+                found = _plan(settings)
+                return Offer(
+                    found.ranks, found.devices.type, len(found.devices.indices), _address()
+                )
+            case messages.OpenStore(host, port):
+                self._store = None
+                self._store = store = network.serve(host, port)
+                return Address(host, store.port, network.is_loopback(host) and network.is_offline())
+            case Start():
+                self._host = host = self._start(request)
+                host.also_wakes = [self._stream.fileno()]
+                return [host.pid(rank) for rank in host.ranks]
+            case messages.Activity():
+                return self._host.activity() if self._host else []
+        return None
+
+    def _start(self, order: Start) -> LocalHost:
+        settings, self._expects_sigterm = order.settings, order.survives_sigterm
+        if settings.machine_rank:
+            reach(order.address.host, order.address.port).close()
+        found = _plan(code.with_files_in(self._folder, settings))
+        given: dict[str, Any] = {each.name: getattr(found, each.name) for each in fields(found)}
+        given |= {"origin": order.origin, "restarts": order.restarts}
+        given["environment"] = {**os.environ, **found.environment}
+        wrap = lambda inner: Abroad(inner, str(self._folder), order.survives_sigterm)  # noqa: E731
+        first = found.ranks * settings.machine_rank
+        meeting = _Meeting(order.address, found.ranks * settings.num_machines, first)
+        meeting.number = settings.machine_rank
+        return LocalHost(_Plan(**given, wrap=wrap), meeting)
+
+
+def _plan(settings: Settings) -> Plan:
+    found = plan.for_settings(settings)
+    if found.devices.type == "xla":
+        raise ConfigError("on= cannot drive a TPU. Open the notebook on the TPU's own machine.")
+    return found
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Plan(Plan):
+    wrap: Callable[[Placement], Placement]
+
+    def placement(self, process: int, meeting: Meeting) -> Placement:
+        return self.wrap(super().placement(process, meeting))
+
+
+class _Meeting(Meeting):
+    number = 0
+
+    @property
+    def node_rank(self) -> int:
+        return self.number
+
+
+def _address() -> str:
+    """One that has worked for somebody else. The name that the user wrote may be an alias."""
+    if len(connection := os.environ.get("SSH_CONNECTION", "").split()) == 4:
+        return connection[2]
+    node = os.environ.get("SLURMD_NODENAME", "")
+    return node if node and network.is_this_machine(node) else socket.gethostname()
+
+
+def reach(host: str, port: int) -> socket.socket:
+    """A connection to the first machine. torch would try for many minutes, and say nothing."""
+    try:
+        return socket.create_connection((host, port), _REACHING_SECONDS)
+    except OSError as error:
+        raise MachineError(
+            f"the first machine cannot be reached at {host}, port {port} "
+            f"({error.strerror or error}). The machines must be able to connect to each other. "
+            "If they know the first by another address, give that as master_addr."
+        ) from None

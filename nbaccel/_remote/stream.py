@@ -1,0 +1,339 @@
+"""Carries messages, and the payloads inside them, over any pair of byte streams."""
+
+import io
+import itertools
+import os
+import pickle
+import queue
+import socket
+import struct
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import xxhash
+
+from nbaccel._ipc import descriptors
+from nbaccel._ipc.descriptors import Descriptor
+from nbaccel._serialization.payload import Payload
+
+_HEADER = struct.Struct("!cQQI")
+"""A frame's kind, a file's number, a position in that file, and the length of the body."""
+_SOURCE = struct.Struct("!QQQ")
+_MESSAGE, _FILE, _DATA, _COPY, _FORGET, _HEARTBEAT = (bytes([each]) for each in b"MFDCXH")
+_END_OF_FRAME = b"\n"
+"""srun holds output back until a line ends."""
+
+HEARTBEAT_SECONDS = 1.0
+_CHUNK = 1 << 22
+_LARGE = 1 << 20
+_MOST_UNREAD = 1000
+
+Reducers = Mapping[type, Callable[[Any], Any]]
+
+
+@dataclass
+class Transfer:
+    """A large payload on its way, in bytes."""
+
+    is_outgoing: bool
+    total: int
+    done: int = 0
+    began: float = field(default_factory=time.monotonic)
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    position: int
+    size: int
+    digest: bytes
+
+
+@dataclass(frozen=True)
+class _Letter:
+    data: bytes
+    files: Mapping[Descriptor, Sequence[int]]
+    """Each with the positions at which its large values begin or end."""
+
+
+class Stream:
+    """Like a `Channel`, between machines. Sending never blocks, and one thread receives.
+
+    Args:
+        patience: After how many seconds of silence the other end counts as gone.
+        room: How many bytes of payloads the other end keeps, so that they are not sent again.
+        on_end: Called from another thread, once nothing more can come.
+    """
+
+    def __init__(
+        self,
+        reading: Descriptor,
+        writing: Descriptor,
+        patience: float,
+        room: int = 0,
+        reducers: Reducers | None = None,
+        on_end: Callable[[], None] | None = None,
+    ) -> None:
+        self.patience, self.is_open, self.went_silent = patience, True, False
+        self.transfers: deque[Transfer] = deque(maxlen=16)
+        self._transfer = Transfer(True, 0)
+        self.arrived = 0.0
+        """When the message came that was last received."""
+        self._reading, self._writing = reading, writing
+        self._reducers, self._on_end = dict(reducers or {}), on_end
+        self._kept = _KeptFiles(room)
+        self._outbox: queue.Queue[_Letter | None] = queue.Queue()
+        self._inbox: queue.Queue[tuple[float, bytes, list[Descriptor]]] = queue.Queue(_MOST_UNREAD)
+        self._bell, ringer = descriptors.pipe()
+        self._writer = threading.Thread(target=self._write_all, name="nbaccel link", daemon=True)
+        self._writer.start()
+        threading.Thread(
+            target=self._read_all, args=(ringer,), name="nbaccel link", daemon=True
+        ).start()
+
+    def fileno(self) -> int:
+        """Can be read when `receive` would not block."""
+        return self._bell.fileno()
+
+    def ready(self, seconds: float | None = 0) -> bool:
+        return descriptors.readable(self._bell, seconds)
+
+    @property
+    def unsent(self) -> int:
+        return self._outbox.qsize()
+
+    @property
+    def is_transferring(self) -> bool:
+        return self._transfer.done < self._transfer.total
+
+    def send(self, message: object) -> None:
+        """It is no error if the other end has gone: `receive` says so."""
+        pickler = _Pickler(buffer := io.BytesIO(), self._reducers)
+        pickler.dump(message)
+        if self.is_open:
+            self._outbox.put(_Letter(buffer.getvalue(), pickler.files))
+
+    def receive(self) -> Any:
+        """The next message. Raises `EOFError` once there can be no more."""
+        if not os.read(self._bell.fileno(), 1):
+            raise EOFError
+        self.arrived, data, files = self._inbox.get()
+        return _Unpickler(data, files).load()
+
+    def flush(self, seconds: float | None = None) -> None:
+        """Wait for all to have left. Nothing can be sent afterwards."""
+        self._outbox.put(None)
+        self._writer.join(seconds)
+
+    def close(self) -> None:
+        """At once, dropping what has not left."""
+        self.is_open = False
+        self._outbox.put(None)
+        # This wakes both threads. On a pipe it cannot, but a process that has one ends with it.
+        with suppress(OSError):
+            raw = socket.socket(fileno=self._reading.fileno())
+            try:
+                raw.shutdown(socket.SHUT_RDWR)
+            finally:
+                raw.detach()
+
+    def _write_all(self) -> None:
+        with suppress(OSError):
+            while self.is_open and self._write_next():
+                pass
+
+    def _write_next(self) -> bool:
+        try:
+            letter = self._outbox.get(timeout=HEARTBEAT_SECONDS)
+        except queue.Empty:
+            self._write(_HEARTBEAT)
+            return True
+        if letter is None:
+            return False
+        numbers = [self._write_file(file, cuts) for file, cuts in letter.files.items()]
+        listed = struct.pack(f"!{len(numbers)}Q", *numbers)
+        self._write(_MESSAGE, len(numbers), body=listed + letter.data)
+        for number in self._kept.trim():
+            self._write(_FORGET, number)
+        return True
+
+    def _write_file(self, file: Descriptor, cuts: Sequence[int]) -> int:
+        chunks = _chunks(file, cuts)
+        if (number := self._kept.same_as(chunks)) is not None:
+            return number
+        number, sources = self._kept.add(chunks)
+        new = sum(chunk.size for chunk in chunks if chunk not in sources)
+        transfer = self._begin(Transfer(True, new))
+        self._write(_FILE, number, new)
+        for chunk in chunks:
+            if source := sources.get(chunk):
+                self._write(_COPY, number, chunk.position, _SOURCE.pack(*source, chunk.size))
+            else:
+                data = os.pread(file.fileno(), chunk.size, chunk.position)
+                self._write(_DATA, number, chunk.position, data)
+                transfer.done += chunk.size
+        return number
+
+    def _begin(self, transfer: Transfer) -> Transfer:
+        if transfer.total >= _LARGE:
+            self.transfers.append(transfer)
+            self._transfer = transfer
+        return transfer
+
+    def _write(self, kind: bytes, number: int = 0, position: int = 0, body: bytes = b"") -> None:
+        left = memoryview(_HEADER.pack(kind, number, position, len(body)) + body + _END_OF_FRAME)
+        while left:
+            left = left[os.write(self._writing.fileno(), left) :]
+
+    def _read_all(self, ringer: Descriptor) -> None:
+        try:
+            with suppress(EOFError, OSError):
+                for letter in self._letters():
+                    while self.is_open:
+                        with suppress(queue.Full):
+                            self._inbox.put(letter, timeout=HEARTBEAT_SECONDS)
+                            os.write(ringer.fileno(), b".")
+                            break
+                    del letter  # It may hold a model.
+        finally:
+            self.close()
+            ringer.close()
+            if self._on_end is not None:
+                self._on_end()
+
+    def _letters(self) -> Iterator[tuple[float, bytes, list[Descriptor]]]:
+        files: dict[int, Descriptor] = {}
+        transfer = Transfer(False, 0)
+        while True:
+            kind, number, position, size = _HEADER.unpack(self._read(_HEADER.size))
+            if kind not in (_MESSAGE, _FILE, _DATA, _COPY, _FORGET, _HEARTBEAT):
+                raise OSError("something else has written to the stream")
+            body = self._read(size + len(_END_OF_FRAME))[:size]
+            if kind == _MESSAGE:
+                used = struct.unpack_from(f"!{number}Q", body)
+                yield time.monotonic(), bytes(body[8 * number :]), [files[each] for each in used]
+            elif kind == _FILE:
+                files[number] = descriptors.anonymous_file()
+                transfer = self._begin(Transfer(False, position))
+            elif kind == _DATA:
+                _write_at(files[number], body, position)
+                transfer.done += size
+            elif kind == _COPY:
+                source, start, length = _SOURCE.unpack(body)
+                data = os.pread(files[source].fileno(), length, start)
+                _write_at(files[number], memoryview(data), position)
+            elif kind == _FORGET:
+                del files[number]
+
+    def _read(self, size: int) -> memoryview:
+        left = whole = memoryview(bytearray(size))
+        while left:
+            # Counted in waits, so time that this process spends frozen is not held against them.
+            silence = 0.0
+            while not descriptors.readable(self._reading, HEARTBEAT_SECONDS):
+                if (silence := silence + HEARTBEAT_SECONDS) >= self.patience:
+                    self.went_silent = True
+                    raise EOFError
+            if not (count := os.readv(self._reading.fileno(), [left])):
+                raise EOFError
+            left = left[count:]
+        return whole
+
+
+def _write_at(file: Descriptor, data: memoryview, position: int) -> None:
+    while data:
+        count = os.pwrite(file.fileno(), data, position)
+        data, position = data[count:], position + count
+
+
+_hashed: WeakKeyDictionary[Descriptor, list[_Chunk]] = WeakKeyDictionary()
+_hashing = threading.Lock()
+
+
+def _chunks(file: Descriptor, cuts: Sequence[int]) -> list[_Chunk]:
+    """Cut where large values begin, so that one has the same chunks wherever it lies in a file."""
+    with _hashing:
+        if file not in _hashed:
+            edges = sorted({0, *cuts, os.fstat(file.fileno()).st_size})
+            spans = (
+                (position, min(_CHUNK, end - position))
+                for start, end in itertools.pairwise(edges)
+                for position in range(start, end, _CHUNK)
+            )
+            _hashed[file] = [
+                _Chunk(at, size, xxhash.xxh3_128_digest(os.pread(file.fileno(), size, at)))
+                for at, size in spans
+            ]
+        return _hashed[file]
+
+
+class _KeptFiles:
+    """The sender's record of the files that the other end holds, the least recently used first."""
+
+    def __init__(self, room: int) -> None:
+        self._room, self._numbers = room, itertools.count()
+        self._files: dict[int, list[_Chunk]] = {}
+        self._superseded: set[int] = set()
+
+    def same_as(self, chunks: list[_Chunk]) -> int | None:
+        number = next((n for n, kept in self._files.items() if kept == chunks), None)
+        if number is not None:
+            self._files[number] = self._files.pop(number)
+        return number
+
+    def add(self, chunks: list[_Chunk]) -> tuple[int, dict[_Chunk, tuple[int, int]]]:
+        """Its number, and for the chunks that are there already, their file and position."""
+        held = {c.digest: (n, c.position) for n, kept in self._files.items() for c in kept}
+        digests = {chunk.digest for chunk in chunks}
+        for number, kept in self._files.items():
+            if _size([chunk for chunk in kept if chunk.digest not in digests]) < _LARGE:
+                self._superseded.add(number)
+        self._files[number := next(self._numbers)] = chunks
+        return number, {chunk: held[chunk.digest] for chunk in chunks if chunk.digest in held}
+
+    def trim(self) -> list[int]:
+        """The files to forget."""
+        dropped, left = [], self._room
+        for number in reversed(list(self._files)):
+            size = _size(self._files[number])
+            if _LARGE <= size <= left and number not in self._superseded:
+                left -= size
+            else:
+                dropped.append(number)
+                del self._files[number]
+        self._superseded.clear()
+        return dropped
+
+
+def _size(chunks: Sequence[_Chunk]) -> int:
+    return sum(chunk.size for chunk in chunks)
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, reducers: Reducers) -> None:
+        super().__init__(file, protocol=5)
+        self.files: dict[Descriptor, Sequence[int]] = {}
+        self._reducers = reducers
+
+    def reducer_override(self, value: object) -> Any:
+        if type(value) is Payload:
+            self.files[value.file] = value.cuts
+        reducer = self._reducers.get(type(value))
+        return reducer(value) if reducer else NotImplemented
+
+    def persistent_id(self, value: object) -> int | None:
+        return list(self.files).index(value) if type(value) is Descriptor else None
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, files: Sequence[Descriptor]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._files = files
+
+    def persistent_load(self, index: int) -> Descriptor:
+        return self._files[index]

@@ -1,0 +1,279 @@
+"""A real kernel drives two machines through a real sshd."""
+
+import os
+import re
+import subprocess
+import sys
+import time
+
+import pytest
+
+from tests.clusters import sshd
+from tests.support import agents, preamble
+from tests.support.kernel import Kernel, wait_until
+
+pytestmark = pytest.mark.integration
+
+TRAIN = """
+def train(epochs):
+    accelerator = Accelerator()
+    model, optimizer, loader = accelerator.prepare(*build(12 // accelerator.num_processes))
+    for _ in range(epochs):
+        epoch(model, optimizer, loader, accelerator.backward)
+    print("trained on", os.environ.get("MACHINE"))
+    return model
+
+def endless():
+    accelerator = Accelerator()
+    model, optimizer, loader = accelerator.prepare(*build(4))
+    try:
+        for count in range(10**9):
+            epoch(model, optimizer, loader, accelerator.backward)
+            accelerator.log({"count": count})
+            if count == 1:
+                print("going")
+            time.sleep(0.05)
+    finally:
+        open(f"finally-{rank()}", "w").close()
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("notebook")
+
+
+@pytest.fixture(scope="module")
+def machines(folder):
+    if missing := sshd.missing():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"SSH needs {missing}")
+    machines = sshd.Machines(hidden=folder)
+    yield machines
+    machines.close()
+
+
+def start(folder, machines):
+    kernel = Kernel(folder, KERNELS_SECRET="hush", TOKEN="a b'$c")
+    kernel.run("%load_ext nbaccel\n" + preamble.IMPORTS + preamble.TRAINING + TRAIN)
+    far = machines.target(env=["TOKEN"], workdir="~/my work; dir", link_timeout=5)
+    kernel.run(f"far = {far}")
+    return kernel
+
+
+@pytest.fixture(scope="module")
+def kernels(folder, machines):
+    kernels = [start(folder, machines)]
+    yield kernels
+    kernels[-1].close()
+
+
+@pytest.fixture
+def kernel(kernels):
+    return kernels[-1]
+
+
+def kill_and_replace(kernels, machines):
+    old = kernels[-1]
+    os.kill(old.pid, 9)
+    old.close()
+    kernels.append(start(old.cwd, machines))
+    return kernels[-1]
+
+
+def going(kernel, code="notebook_launcher(endless, on=far)"):
+    return kernel.follow(kernel.start(code), until=lambda cell: "going" in cell.text)
+
+
+def await_no_ranks(machines):
+    wait_until(lambda: not any(each.ranks() for each in machines.values()))
+
+
+def test_training_matches_one_process(kernel):
+    cell = kernel.run("model = notebook_launcher(train, (3,), num_processes=2, on=far)")
+    assert kernel.value("type(model) is Net and distance(model, in_one_process(12, 3))") < 1e-5
+    assert kernel.value("type(model) is Net")
+    assert "trained on gpu1" in cell.text and "trained on gpu2" in cell.text
+
+
+def test_only_what_is_named_of_the_environment_travels(kernel, machines, folder):
+    (folder / "local.txt").write_text("")
+    kernel.run(f"""
+        def look():
+            names = "MACHINE KERNELS_SECRET TOKEN RANK LOCAL_RANK NODE_RANK".split()
+            seen = os.path.exists({str(folder / "local.txt")!r})
+            return [*map(os.environ.get, names), Accelerator().mixed_precision, os.getcwd(), seen]
+        found = notebook_launcher(look, on=far, mixed_precision="bf16", results="all")
+    """)
+    assert kernel.value("found") == [
+        [name, None, "a b'$c", str(n), "0", str(n), "bf16", f"{each.home}/my work; dir", False]
+        for n, (name, each) in enumerate(machines.items())
+    ]
+    lines = [" ".join(p.cmdline()) for each in machines.values() for p in each.processes()]
+    assert not [line for line in lines if "$c" in line]
+
+
+def test_the_users_modules_travel_and_follow_edits(kernel, folder):
+    (folder / "shop").mkdir()
+    (folder / "shop/__init__.py").write_text("")
+    (folder / "shop/price.json").write_text("3")
+    (folder / "shop/prices.py").write_text(
+        "import pathlib\nTAX = 1\n"
+        "def price(): return TAX + int(pathlib.Path(__file__).with_name('price.json').read_text())"
+    )
+    (folder / "never_imported.py").write_text("VALUE = 10")
+    kernel.run("""
+        import numpy, shop.prices
+        shop.prices.TAX = 2
+        numpy.arange(5.0).tofile("table")
+        table = numpy.memmap("table", float, "r")
+        def total():
+            import never_imported
+            return shop.prices.price() + never_imported.VALUE + float(table[4])
+    """)
+    assert kernel.value("notebook_launcher(total, on=far, results='all')") == [19, 19]
+    (folder / "never_imported.py").write_text("VALUE = 20")
+    assert kernel.value("notebook_launcher(total, on=far, results='all')") == [29, 29]
+
+
+def test_a_large_value_goes_once_to_each_machine_until_it_changes(kernel, machines):
+    def sent(code):
+        before = [each.relay.sent for each in machines.values()]
+        cell = kernel.run(code)
+        assert kernel.value("got == [big.sum().item()] * 4")
+        now = [each.relay.sent for each in machines.values()]
+        return [round((b - a) / 2**20) for a, b in zip(before, now, strict=True)], cell.text
+
+    launch = "got = notebook_launcher(lambda {}: big.sum().item(), (), 2, on=far, results='all')"
+    megabytes, text = sent(f"big = torch.randint(9, (2**22,))\n{launch.format('')}")
+    assert megabytes == [32, 32] and "Sending to gpu1 and gpu2" in text
+    assert sent(launch.format("another=1")) == ([0, 0], "")
+    assert sent(f"big[5] += 1\n{launch.format('')}")[0] == [4, 4]
+
+
+def test_an_error_names_its_machine(kernel):
+    cell = kernel.fail("""
+        def fails():
+            accelerator = Accelerator()
+            if rank() == 1:
+                raise KeyError("missing")
+            accelerator.wait_for_everyone()
+        try:
+            notebook_launcher(fails, on=far)
+        except KeyError as error:
+            assert error.rank == 1
+            raise
+    """)
+    assert "rank 1 on gpu2 raised KeyError: 'missing'" in cell.traceback
+    assert 'raise KeyError("missing")' in cell.traceback
+    assert re.search(
+        r"rank 0 on gpu1  wait_for_everyone\(\)  Cell In\[\d+\], line 5", cell.traceback
+    )
+
+
+def test_a_raw_deadlock_is_named_across_machines(kernel):
+    cell = kernel.fail("""
+        def stuck():
+            dist.init_process_group("gloo")
+            dist.recv(torch.ones(1), 1 - rank())
+        notebook_launcher(stuck, on=far)
+    """)
+    assert cell.error["ename"] == "DeadlockError"
+    for who in ("rank 0 on gpu1", "rank 1 on gpu2"):
+        assert re.search(rf"{who}  recv\(\)  Cell In\[\d+\], line 3", cell.traceback)
+
+
+def test_an_interrupt_runs_finally_blocks_and_ends_the_ranks(kernel, machines):
+    cell = going(kernel)
+    assert [len(each.ranks()) for each in machines.values()] == [1, 1]
+    kernel.interrupt()
+    assert kernel.follow(cell).error["ename"] == "KeyboardInterrupt"
+    assert (machines["gpu2"].home / "my work; dir/finally-1").exists()
+    await_no_ranks(machines)
+
+
+def test_cells_keep_their_variables_also_after_an_error(kernel, folder):
+    (folder / "tuning.py").write_text("def rate(): return 1")
+    assert "4 ranks on cpu (gpu1 and gpu2)" in kernel.run("%nbaccel start -n 2 --on far").text
+    kernel.run("%%distributed\nimport tuning\nm, o, l = accelerator.prepare(*build(3))")
+    kernel.run("%%distributed\nepoch(m, o, l, accelerator.backward)")
+    cell = kernel.fail("%%distributed\nassert rank() != 3\naccelerator.wait_for_everyone()")
+    assert "rank 3 on gpu2 raised AssertionError" in cell.traceback
+    (folder / "tuning.py").write_text("def rate(): return 2")
+    kernel.run("os.environ['TOKEN'], os.environ['OTHER'] = 'new', 'secret'")
+    kernel.run("%%distributed\nepoch(m, o, l, accelerator.backward)")
+    seen = kernel.on_ranks("tuning.rate(), *map(os.environ.get, ['MACHINE', 'TOKEN', 'OTHER'])")
+    assert seen == [(2, name, "new", None) for name in ("gpu1", "gpu1", "gpu2", "gpu2")]
+    kernel.run('os.environ["TOKEN"] = "a b\'$c"\n%nbaccel pull m')
+    assert kernel.value("distance(m, in_one_process(12, 2))") < 1e-5
+    assert re.search(r"rank 3 +gpu2 .* idle", kernel.run("%nbaccel status").text)
+    assert "on each machine, not 3" in kernel.fail("%nbaccel start -n 3").traceback
+    kernel.run("%nbaccel stop")
+
+
+def test_a_cut_link_is_named_and_ends_the_far_ranks(kernel, machines):
+    cell = going(kernel)
+    machines["gpu2"].relay.is_whole.clear()
+    try:
+        kernel.follow(cell)
+        await_no_ranks(machines)
+    finally:
+        machines["gpu2"].relay.is_whole.set()
+    assert cell.error["ename"] == "RankDiedError"
+    assert "rank 1 on gpu2 is lost: nothing has come from gpu2 for 5 s" in cell.traceback
+
+
+def test_a_killed_machine_is_named_and_then_so_is_its_absence(kernel, machines):
+    cell = going(kernel)
+    machines["gpu2"].kill()
+    try:
+        assert "rank 1 on gpu2 is lost: the connection to gpu2" in kernel.follow(cell).traceback
+        await_no_ranks(machines)
+        cell = kernel.fail("notebook_launcher(endless, on=far)")
+    finally:
+        machines["gpu2"].start()
+    assert cell.error["ename"] == "MachineError"
+    assert re.search(r"started on gpu2 by ssh:\n.*Connection (closed|reset)", cell.traceback)
+
+
+def test_far_ranks_end_with_their_kernel(kernels, machines):
+    going(kernels[-1])
+    theirs = [p for each in machines.values() for p in each.processes() if "python" in p.name()]
+    kill_and_replace(kernels, machines)
+    agents.await_end(theirs)
+    assert list((machines["gpu1"].home / "tmp").glob("nbaccel-code-*")) == []
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ("UserKnownHostsFile /dev/null", "Host key verification failed"),
+        ("PubkeyAuthentication no", "Permission denied"),
+        ("Port {closed}", "Connection refused"),
+    ],
+)
+def test_ssh_gives_its_own_reason_and_never_prompts(kernel, machines, tmp_path, options, reason):
+    options = options.format(closed=sshd.free_port())
+    (tmp_path / "config").write_text(f"Host gpu2\n{options}\n{machines.config.read_text()}")
+    far, began = machines.target(ssh_config=str(tmp_path / "config")), time.monotonic()
+    cell = kernel.fail(f"notebook_launcher(print, on={far})")
+    assert "on gpu2" in cell.traceback and reason in cell.traceback
+    assert time.monotonic() - began < 60
+
+
+def test_another_nbaccel_is_refused_with_the_command_that_mends_it(kernel, machines, tmp_path):
+    (tmp_path / "nbaccel").mkdir()
+    (tmp_path / "nbaccel/__init__.py").write_text("raise SystemExit('it was imported')")
+    far = machines.target(["gpu2"], env={"PYTHONPATH": str(tmp_path)})
+    launch = f"notebook_launcher(lambda: nbaccel.__file__, on={far})"
+    cell = kernel.fail(launch)
+    assert (
+        "gpu2 cannot run this kernel's code.\nIt has another version of nbaccel" in cell.traceback
+    )
+    subprocess.run(cell.error["evalue"].splitlines()[-1], shell=True, check=True)
+    assert kernel.value(launch) == str(tmp_path / "nbaccel/__init__.py")
+
+
+def test_a_path_stays_text(kernel, machines):
+    far = machines.target(["gpu1"], python=f"{sys.executable}; touch {machines.home}/ran")
+    assert "No such file" in kernel.fail(f"notebook_launcher(print, on={far})").traceback
+    assert not (machines.home / "ran").exists()
