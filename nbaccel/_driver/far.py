@@ -65,6 +65,12 @@ class FarPlan(Plan):
     modules: Sequence[str]
     was_counted: bool
     """Whether the user has said how many ranks each machine gets."""
+    stand_in: LiveTarget | None = None
+    """The same machines, as a supervisor that is not beside the kernel reaches them."""
+
+    @property
+    def is_scheduled(self) -> bool:
+        return self.target._is_scheduled
 
     @property
     def per_machine(self) -> int:
@@ -75,7 +81,7 @@ class FarPlan(Plan):
         return f"{self.devices.type} ({self.target._label})"
 
     def lease(self) -> Lease:
-        return self.target._lease(self.startup)
+        return (self.stand_in or self.target)._lease(self.startup, self.per_machine)
 
     def settings_of(self, machine: int) -> Settings:
         return replace(self.settings, num_machines=self.target._machines, machine_rank=machine)
@@ -209,7 +215,7 @@ class FarGroup(WorkerGroup):
             origin=plan.origin,
             address=address,
             restarts=plan.restarts,
-            survives_sigterm=self._lease.is_scheduled,
+            survives_sigterm=plan.is_scheduled,
         )
         orders = {link: start(plan.settings_of(number)) for number, link in enumerate(links)}
         return Machines(links, machines.ask(orders, watcher))
@@ -316,7 +322,7 @@ class FarLaunch(Launch):
     ) -> dict[int, Returned]:
         with closing(self.plan.lease()) as lease:
             self._lease[:] = [lease]
-            call = replace(call, in_background=call.in_background or lease.is_scheduled)
+            call = replace(call, in_background=call.in_background or self.plan.is_scheduled)
             return super().supervise(call, shared, partial(self._attend, attend), note)
 
     def _group(self, shared: SharedObjects, restarts: int) -> WorkerGroup:

@@ -88,6 +88,11 @@ class Plan:
         return self.origin is not None and self.origin.state.is_remote
 
     @property
+    def is_scheduled(self) -> bool:
+        """Whether the ranks may have to wait in a cluster's queue."""
+        return False
+
+    @property
     def per_machine(self) -> int:
         """What `num_processes` was given as."""
         return self.ranks

@@ -124,11 +124,11 @@ class Link:
         words = self._command.last_words() if self._command else ""
         return f"the connection to {self.name} has closed{':' if words else '.'}{words}"
 
-    def close(self) -> None:
-        """The agent ends, and its ranks with it."""
+    def close(self, seconds: float = 0) -> None:
+        """The agent ends, and its ranks with it. Its command has `seconds` to tell it so."""
         self.stream.close()
         if self._command is not None:
-            self._command.end()
+            self._command.end(seconds)
 
 
 class _Attempt:
@@ -164,9 +164,9 @@ class _Attempt:
         is_late = time.monotonic() - self._began > _GREETING_SECONDS
         if news == b"" or is_late:
             words = self.command.last_words()
-            how = f"within {_GREETING_SECONDS:g} s" if is_late else f"by {self.route.command[0]}"
+            how = f" within {_GREETING_SECONDS:g} s" * is_late
             raise MachineError(
-                f"Nothing could be started on {self.route.name} {how}{':' if words else '.'}{words}"
+                f"Nothing could be started on {self.route.name}{how}{':' if words else '.'}{words}"
             )
         return None
 

@@ -1,6 +1,5 @@
 """What all targets have in common."""
 
-import math
 import os
 import re
 import shlex
@@ -49,14 +48,13 @@ class Notice:
     """That the machines are about to be taken away."""
 
     text: str
-    seconds: float = math.inf
+    seconds: float
+    """About how long they are still there."""
+    is_time_limit: bool = False
 
 
 class Lease(ABC):
     """A hold on a target's machines, for one launch with its restarts, or for the magic's ranks."""
-
-    is_scheduled = False
-    """Whether a scheduler may end it."""
 
     @abstractmethod
     def links(self, watcher: Watcher, patience: float) -> list[Link]:
@@ -76,6 +74,9 @@ class Lease(ABC):
 
 class LiveTarget(Target, ABC):
     """One on whose machines agents can be started."""
+
+    _is_scheduled = False
+    """Whether a scheduler gives the machines, and may take them away."""
 
     def __init__(self, env: Env, link_timeout: float) -> None:
         super().__init__(env)
@@ -98,8 +99,16 @@ class LiveTarget(Target, ABC):
         return None
 
     @abstractmethod
-    def _lease(self, startup: Startup) -> Lease:
+    def _lease(self, startup: Startup, ranks_each: int = 1) -> Lease:
         """It starts nothing yet."""
+
+    def _home(self) -> "LiveTarget | None":
+        """The `SSH` whose first machine supervises ranks that outlive the kernel, if any."""
+        return None
+
+    def _from_home(self) -> "LiveTarget | None":
+        """How that machine reaches the ranks' own. `None` if the kernel has to introduce them."""
+        return None
 
 
 def text(name: str, value: object) -> str:

@@ -77,8 +77,11 @@ class SSH(LiveTarget):
     def _label(self) -> str:
         return links.listed(self._hosts)
 
-    def _lease(self, startup: Startup) -> Lease:
+    def _lease(self, startup: Startup, ranks_each: int = 1) -> Lease:
         return _Lease([self._route(host) for host in self._hosts], startup, self._link_timeout)
+
+    def _home(self) -> "SSH":
+        return self
 
     def _command(self, host: str, line: str) -> list[str]:
         """Runs a line of shell there."""
@@ -92,9 +95,11 @@ class SSH(LiveTarget):
     def _ssh(self) -> list[str]:
         return ["ssh", "-F", self._config] if self._config else ["ssh"]
 
+    def _line(self) -> str:
+        return f"exec {shell_path(self._python)} -c {shlex.quote(greeting.BOOTSTRAP)}"
+
     def _route(self, host: str) -> Route:
-        python = shell_path(self._python)
-        command = self._command(host, f"exec {python} -c {shlex.quote(greeting.BOOTSTRAP)}")
+        command = self._command(host, self._line())
         return Route(host, command, self._remedy(host), self._workdir, without_prompts())
 
     def _remedy(self, host: str) -> Remedy:

@@ -204,9 +204,7 @@ def _try_beside(old: Session, shell: Any, wanted: plan.Plan) -> Session | None:
         if (precision := settings.mixed_precision) in ("fp16", "fp8"):
             raise ConfigError(f'A TPU has no {precision}. Use mixed_precision="bf16".')
         return None
-    if isinstance(wanted, far.FarPlan) and (
-        wanted.lease().is_scheduled or settings.main_process_port
-    ):
+    if wanted.is_scheduled or (wanted.is_remote and settings.main_process_port):
         return None  # The new ones might wait for the nodes, or the port, that the old ones hold.
     trial = wanted
     if settings.num_machines > 1 or settings.main_process_port == old.group.meeting.address.port:

@@ -38,7 +38,10 @@ SelectTypeParameters=CR_CPU
 ReturnToService=2
 NodeName=gpu01 NodeHostname=gpu01 NodeAddr=127.0.0.1 Port=17001 CPUs=16
 NodeName=gpu02 NodeHostname=gpu02 NodeAddr=127.0.0.2 Port=17002 CPUs=16
-PartitionName=all Nodes=gpu[01-02] Default=YES State=UP
+PreemptType=preempt/partition_prio
+PreemptMode=CANCEL
+PartitionName=all Nodes=gpu[01-02] Default=YES State=UP PriorityTier=1 GraceTime=30
+PartitionName=urgent Nodes=gpu[01-02] State=UP PriorityTier=2
 """
 
 _START = """\
@@ -88,18 +91,25 @@ class Cluster:
         def is_ready():
             assert self._process.poll() is None, (self._home / "start.log").read_text()
             return (self._home / "started").exists() and (
-                self.run("sinfo --noheader --Node --format=%t", self._home).stdout.split()
+                self.run("sinfo -h --Node --partition=all -o %t", self._home).stdout.split()
                 == ["idle"] * len(NODES)
             )
 
         wait_until(is_ready)
 
+    def enter(self):
+        """The start of a command that runs on the login node."""
+        [first] = psutil.Process(self._process.pid).children()
+        return ["nsenter", f"--target={first.pid}", "--net", "--mount", "--uts"]
+
+    @property
+    def config(self):
+        return self._home / "slurm.conf"
+
     def run(self, line, folder):
         """Run a line of shell as a user of the cluster would."""
-        [first] = psutil.Process(self._process.pid).children()
-        enter = ["nsenter", f"--target={first.pid}", "--net", "--mount", "--uts", "--pid"]
         return subprocess.run(
-            [*enter, "sh", "-c", f'cd "$0" || exit; {line}', folder],
+            [*self.enter(), "--pid", "sh", "-c", f'cd "$0" || exit; {line}', folder],
             env=self._environment(),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -119,4 +129,4 @@ class Cluster:
         shutil.rmtree(self._home)
 
     def _environment(self):
-        return {**os.environ, "PATH": PATH, "SLURM_CONF": str(self._home / "slurm.conf")}
+        return {**os.environ, "PATH": PATH, "SLURM_CONF": str(self.config)}

@@ -232,7 +232,7 @@ def test_a_killed_machine_is_named_and_then_so_is_its_absence(kernel, machines):
     finally:
         machines["gpu2"].start()
     assert cell.error["ename"] == "MachineError"
-    assert re.search(r"started on gpu2 by ssh:\n.*Connection (closed|reset)", cell.traceback)
+    assert re.search(r"started on gpu2:\n.*Connection (closed|reset)", cell.traceback)
 
 
 def test_far_ranks_end_with_their_kernel(kernels, machines):

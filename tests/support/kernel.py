@@ -82,10 +82,10 @@ class Cell:
 
 
 class Kernel:
-    def __init__(self, cwd, **env):
+    def __init__(self, cwd, under=(), **env):
         self.cwd = cwd
         self.manager = KernelManager(transport="ipc", ip=f"/tmp/nbaccel-{os.urandom(6).hex()}")
-        argv = [KERNEL_PYTHON, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        argv = [*under, KERNEL_PYTHON, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         self.manager._kernel_spec = KernelSpec(argv=argv, language="python")
         inherited = {k: v for k, v in os.environ.items() if k != "PYTEST_CURRENT_TEST"}
         self.manager.start_kernel(cwd=str(cwd), env={**inherited, **env})
