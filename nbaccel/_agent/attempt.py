@@ -9,13 +9,13 @@ from typing import Any
 
 from nbaccel._agent import visits
 from nbaccel._agent.audience import Audience
-from nbaccel._agent.clients import Client
 from nbaccel._driver.foreground import Foreground
 from nbaccel._driver.workers import WorkerGroup
 from nbaccel._job.events import JobEvent, Question, Waiting
 from nbaccel._job.job import Job
 from nbaccel._job.pause import Pause
 from nbaccel._protocol.messages import Task
+from nbaccel._runs.clients import Client
 from nbaccel._runs.outcome import Outcome
 from nbaccel._runs.requests import Visit
 from nbaccel._runtime.topology import name_ranks

@@ -1,9 +1,9 @@
 """Takes the place of a cell's output: writes the journal, and talks to whoever follows the run."""
 
-from nbaccel._agent.clients import Client
 from nbaccel._display.reports import BarKey, Metrics, Progress
 from nbaccel._job.events import FromRank, Question, Waiting
 from nbaccel._runs import journal
+from nbaccel._runs.clients import Client
 from nbaccel._runs.folder import RunFolder
 from nbaccel._runtime.events import Event, Note
 

@@ -11,7 +11,7 @@ from nbaccel._runs.claims import Claim
 def granted(plan: Plan, claim: Claim) -> Plan:
     """The other GPUs are hidden, also from code that uses `cuda:LOCAL_RANK`."""
     shown = {**os.environ, **plan.environment}
-    if plan.devices.shared or not gpus.identities(plan.devices, shown):
+    if plan.is_remote or plan.devices.shared or not gpus.identities(plan.devices, shown):
         return plan
     chosen = tuple(plan.devices.indices[index] for index in claim.indices)
     return replace(

@@ -7,14 +7,19 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NoReturn
 
 from nbaccel._config.settings import Settings
-from nbaccel._host import forks, plan
+from nbaccel._driver.background import agents
+from nbaccel._driver.far import FarPlan
+from nbaccel._host import forks, plan, processes
 from nbaccel._host.local import LocalHost
 from nbaccel._host.plan import Plan
+from nbaccel._ipc import descriptors
+from nbaccel._ipc.channel import Channel
 from nbaccel._ipc.descriptors import Descriptor
 from nbaccel._protocol.setup import Placement
 from nbaccel._remote import code, messages
@@ -23,9 +28,14 @@ from nbaccel._remote.messages import Answer, News, Offer, Start
 from nbaccel._remote.stream import Stream
 from nbaccel._rendezvous import network
 from nbaccel._rendezvous.store import Address, Meeting
+from nbaccel._runs import folder, tunnel
+from nbaccel._runs.claims import Demand
+from nbaccel._runs.requests import Assignment
 from nbaccel._runtime import logs, sources
 from nbaccel._runtime.sources import Frame
 from nbaccel._serialization import inventory
+from nbaccel._targets.joined import Gathering, Joined, introduce
+from nbaccel._worker import shell
 from nbaccel._worker.abroad import Abroad
 from nbaccel.errors import ConfigError, MachineError, NbaccelError
 
@@ -52,6 +62,7 @@ class Machine:
         self._terminated, self._expects_sigterm = terminated, False
         self._host: LocalHost | None = None
         self._store: object = None
+        self._gathering: Gathering | None = None
         self._stream = Stream(
             reading, writing, STARTING_SECONDS, reducers={Frame: portable}, on_end=self._end
         )
@@ -97,7 +108,9 @@ class Machine:
             case messages.Finish():
                 if self._host is not None:
                     self._host.close()
-                self._host = self._store = None
+                if self._gathering is not None:
+                    self._gathering.close()
+                self._host = self._store = self._gathering = None
             case _:
                 try:
                     self._stream.send(Answer(self._answer(request)))
@@ -118,12 +131,38 @@ class Machine:
                 self._store = store = network.serve(host, port)
                 return Address(host, store.port, network.is_loopback(host) and network.is_offline())
             case Start():
-                self._host = host = self._start(request)
-                host.also_wakes = [self._stream.fileno()]
-                return [host.pid(rank) for rank in host.ranks]
+                self._host = self._start(request)
+                self._host.also_wakes = [self._stream.fileno()]
+                return list(map(self._host.pid, self._host.ranks))
             case messages.Activity():
                 return self._host.activity() if self._host else []
+            case tunnel.Gather(host, port, secret):
+                self._gathering = Gathering(host, port, secret)
+                return self._gathering.port
+            case tunnel.Join(host, port, secret, number):
+                _leave_to_another(introduce(reach(host, port), secret, number))
+            case tunnel.Submit():
+                return self._submit(request)
         return None
+
+    def _submit(self, order: tunnel.Submit) -> str:
+        far = order.plan
+        assert isinstance(far, FarPlan)
+        if order.gathered:
+            ours, theirs = descriptors.socket_pair()
+            _leave_to_another(theirs)
+            lines = [ours, *(self._gathering.close() if self._gathering else ())]
+            far = replace(far, stand_in=Joined(order.gathered, lines, far.target._link_timeout))
+        # Hidden, since its name is one among the runs of the kernel's machine.
+        path = folder.root() / ".mirrored" / order.description.id
+        described = replace(order.description, host=socket.gethostname())
+        made, lock = folder.create(described, described.name, path)
+        try:
+            agents.assign(Assignment(made, lock, far, Demand(), order.call, order.timeout))
+        except BaseException:
+            made.remove()
+            raise
+        return str(path)
 
     def _start(self, order: Start) -> LocalHost:
         settings, self._expects_sigterm = order.settings, order.survives_sigterm
@@ -138,6 +177,25 @@ class Machine:
         meeting = _Meeting(order.address, found.ranks * settings.num_machines, first)
         meeting.number = settings.machine_rank
         return LocalHost(_Plan(**given, wrap=wrap), meeting)
+
+
+def _leave_to_another(line: Descriptor) -> None:
+    agent = processes.start_detached("_agent.machine")
+    agent.send(line)
+    agent.receive()
+
+
+def main(channel: int, serve: forks.Serve | None, with_shell: bool = False) -> NoReturn:
+    """Where an agent starts that outlives the connection from the kernel."""
+    if with_shell:
+        shell.create(ModuleType("__main__"))
+    parent = Channel(Descriptor(channel))
+    line = parent.receive()
+    parent.send(None)
+    parent.close()
+    if serve is not None:
+        forks.inherit(serve)
+    Machine(line, line, threading.Event()).serve()
 
 
 def _plan(settings: Settings) -> Plan:

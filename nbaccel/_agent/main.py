@@ -7,7 +7,6 @@ import traceback
 from contextlib import suppress
 from typing import NoReturn
 
-from nbaccel._agent.clients import Listener
 from nbaccel._agent.relay import Relay
 from nbaccel._agent.supervision import Supervisor
 from nbaccel._host import forks
@@ -15,6 +14,7 @@ from nbaccel._ipc.channel import Channel
 from nbaccel._ipc.descriptors import Descriptor
 from nbaccel._runs import files, sockets
 from nbaccel._runs.claims import Claim, holders
+from nbaccel._runs.clients import Listener
 from nbaccel._runs.requests import Assignment
 from nbaccel._runtime import logs
 from nbaccel._serialization import process_state
@@ -38,7 +38,9 @@ def _work(kernel: Channel, serve: forks.Serve | None) -> None:
     assignment: Assignment = kernel.receive()
     folder, origin = assignment.folder, assignment.plan.origin
     assert origin is not None
-    process_state.become_environment(origin.state.environment, dict(os.environ))
+    process_state.become_environment(
+        assignment.environment or origin.state.environment, dict(os.environ)
+    )
     try:
         os.pwrite(assignment.lock.fileno(), b"%d\n" % os.getpid(), 0)
         os.dup2((log := files.create(folder.path / "agent.log")).fileno(), 2)
@@ -46,7 +48,7 @@ def _work(kernel: Channel, serve: forks.Serve | None) -> None:
         server = sockets.listen(folder)
         claim = Claim(assignment.demand, folder.name, files.machine_folder())
         if claim.is_granted():
-            folder.mark("running")
+            folder.mark("queued" if assignment.plan.is_scheduled else "running")
         elif assignment.call is None:
             owners = holders(assignment.demand.devices, files.machine_folder())
             raise OSError(

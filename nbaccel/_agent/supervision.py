@@ -11,14 +11,16 @@ from dataclasses import replace
 from nbaccel._agent import devices
 from nbaccel._agent.attempt import GRACE, Attempt, Requests, Visitor
 from nbaccel._agent.audience import Audience
-from nbaccel._agent.clients import Client, Listener
 from nbaccel._driver import calls
+from nbaccel._driver.far import FarLaunch, FarPlan
 from nbaccel._driver.launch import Launch
 from nbaccel._driver.workers import WorkerGroup
 from nbaccel._job import diagnosis, reports
 from nbaccel._job.group import RankGroup, Steps
 from nbaccel._protocol.messages import Done
+from nbaccel._remote.links import Callbacks, Watcher
 from nbaccel._runs import claims, files, outcome
+from nbaccel._runs.clients import Client, Listener
 from nbaccel._runs.journal import Restart
 from nbaccel._runs.outcome import Error, Outcome
 from nbaccel._runs.requests import Answer, Assignment, Collect, Follow, Halt, Stacks, Visit
@@ -73,7 +75,7 @@ class Supervisor:
                     visitor.tell(text)
             self._audience.tick()
         self._audience.status(None)
-        self._folder.mark("running")
+        self._folder.mark("queued" if self._assignment.plan.is_scheduled else "running")
         return True
 
     def _launch(self) -> Outcome:
@@ -81,6 +83,8 @@ class Supervisor:
         assert call is not None
         plan = devices.granted(assignment.plan, self._claim)
         launch = Launch(plan, self._folder.description.all_results, assignment.timeout)
+        if isinstance(plan, FarPlan):
+            launch = FarLaunch(plan, launch.all_results, launch.timeout, watch=self._await_machines)
         try:
             returned = launch.supervise(call, SharedObjects(), self._attend, self._audience.note)
         except _Ended as ended:
@@ -96,6 +100,18 @@ class Supervisor:
             self._audience.note(note)
         values = {rank: each.payload for rank, each in returned.items()}
         return Outcome("stopped" if was_stopped else "finished", values, notes=notes)
+
+    @contextmanager
+    def _await_machines(self) -> Iterator[Watcher]:
+        def tick() -> None:
+            self._listen()
+            self._audience.tick()
+            if self._requests.halt_by or not self._folder.path.exists():
+                raise _Ended(_never_started())
+
+        self._folder.mark("queued" if self._assignment.plan.is_scheduled else "running")
+        yield Callbacks(self._audience.handle, self._audience.status, self._audience.note, tick)
+        self._folder.mark("running")
 
     @contextmanager
     def _attend(self, group: WorkerGroup) -> Iterator[Attempt]:

@@ -83,6 +83,10 @@ class FarPlan(Plan):
     def lease(self) -> Lease:
         return (self.stand_in or self.target)._lease(self.startup, self.per_machine)
 
+    def variables_now(self) -> dict[str, str]:
+        """Those that travel. One that this kernel lacks stays as it was."""
+        return self.target._variables(self.startup.environment)
+
     def settings_of(self, machine: int) -> Settings:
         return replace(self.settings, num_machines=self.target._machines, machine_rank=machine)
 
@@ -117,7 +121,7 @@ def plan_for(target: LiveTarget, settings: Settings) -> FarPlan:
     )
     if (foreseen := target._foresee(asked)) is None:
         with closing(target._lease(startup)) as lease, watched() as watcher:
-            offer = _survey(lease.links(watcher, target._link_timeout), settings, watcher)
+            offer = survey(lease.links(watcher, target._link_timeout), settings, watcher)
         foreseen = offer.ranks, offer.device_type
     total = foreseen[0] * target._machines
     return FarPlan(
@@ -133,7 +137,7 @@ def plan_for(target: LiveTarget, settings: Settings) -> FarPlan:
     )
 
 
-def _survey(links: Sequence[Link], settings: Settings, watcher: Watcher) -> Offer:
+def survey(links: Sequence[Link], settings: Settings, watcher: Watcher) -> Offer:
     """The first machine's offer, which all must match."""
     offers: list[Offer] = machines.ask(dict.fromkeys(links, messages.Survey(settings)), watcher)
     first = offers[0]
@@ -200,7 +204,7 @@ class FarGroup(WorkerGroup):
         assert plan.origin is not None
         for link in links:
             machines.update(link, plan.code, plan.modules)
-        offer = _survey(links, replace(plan.settings, num_processes=plan.per_machine), watcher)
+        offer = survey(links, replace(plan.settings, num_processes=plan.per_machine), watcher)
         if offer.devices > offer.ranks and not plan.was_counted:
             watcher.note(
                 f"{links[0].name} has {offer.devices} GPUs, and gets {offer.ranks} of the ranks. "
@@ -288,7 +292,7 @@ class FarGroup(WorkerGroup):
     def kernel_state(self, known: Overrides | None = None) -> ProcessState:
         """It also brings the machines' copies of the user's modules up to date."""
         self.host.update(code.collect(self.plan.settings))
-        return super().kernel_state(known).for_another_machine(self.plan.target._variables())
+        return super().kernel_state(known).for_another_machine(self.plan.variables_now())
 
     def close_store(self) -> None:
         self.host.links[0].stream.send(messages.CloseStore())

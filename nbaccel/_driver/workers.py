@@ -97,6 +97,11 @@ class WorkerGroup(RankGroup):
         super().release()
         self.close_store()
 
+    @property
+    def way_back(self) -> str:
+        """What to tell the user, if ranks that seem dead are only out of reach."""
+        return ""
+
     def close_store(self) -> None:
         self.meeting.release()
 

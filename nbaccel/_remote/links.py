@@ -8,7 +8,7 @@ import signal
 import socket
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -40,6 +40,23 @@ class Watcher(Protocol):
     def status(self, text: str | None) -> None: ...
     def note(self, text: str) -> None: ...
     def tick(self) -> None: ...
+
+
+def _ignore(*_: object) -> None:
+    pass
+
+
+class Callbacks:
+    """A `Watcher` that is not a view."""
+
+    def __init__(
+        self,
+        handle: Callable[..., None] = _ignore,
+        status: Callable[..., None] = _ignore,
+        note: Callable[..., None] = _ignore,
+        tick: Callable[..., None] = _ignore,
+    ) -> None:
+        self.handle, self.status, self.note, self.tick = handle, status, note, tick
 
 
 @dataclass(frozen=True, repr=False)

@@ -126,7 +126,7 @@ class Bars:
             )
 
 
-class _Clock:
+class Clock:
     """Turns another machine's times into ours. The quickest message so far gives the difference."""
 
     def __init__(self) -> None:
@@ -159,7 +159,7 @@ class Machines:
         self._alive: dict[Link, set[int]] = {link: set() for link in links}
         for rank, link in enumerate(self._link_of):
             self._alive[link].add(rank)
-        self._clocks, self._bars = {link: _Clock() for link in links}, Bars(links)
+        self._clocks, self._bars = {link: Clock() for link in links}, Bars(links)
         self._calls: dict[Link, list[tuple[str, tuple[object, ...]]]] = defaultdict(list)
         self._answers: dict[Link, Answer] = {}
         self._news: list[tuple[int, object]] = []

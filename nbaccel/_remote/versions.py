@@ -5,7 +5,7 @@ import importlib.metadata
 import json
 import shlex
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,8 +32,11 @@ class Remedy:
 
     python: str
     """The other machine's, as a word of its shell."""
-    there: Callable[[str], str] = str
-    """Makes a command run on that machine."""
+    ssh: Sequence[str] = ()
+    """What runs a line there, unless its files are the same as here."""
+
+    def there(self, line: str) -> str:
+        return shlex.join([*self.ssh, line]) if self.ssh else line
 
 
 @functools.cache

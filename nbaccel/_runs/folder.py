@@ -20,7 +20,7 @@ from nbaccel._runs import files
 from nbaccel.errors import ConfigError, RunError
 
 VERSION = 1
-Status = Literal["queued", "running", "finished", "failed", "stopped", "lost"]
+Status = Literal["queued", "running", "finished", "failed", "stopped", "lost", "disconnected"]
 State = Status | Literal["asking"]
 """A run that is asking is running, and waits for somebody to type."""
 
@@ -94,6 +94,11 @@ class RunFolder:
         return self.path / "outcome.json"
 
     @property
+    def way(self) -> Path:
+        """If this is the mirror of a run on another machine, how to reach that."""
+        return self.path / "elsewhere.json"
+
+    @property
     def has_agent(self) -> bool:
         return files.is_locked(self.path / "agent.lock")
 
@@ -103,13 +108,15 @@ class RunFolder:
         with suppress(FileNotFoundError, ValueError):
             return cast(State, json.loads(self.outcome.read_bytes())["status"])
         marks = (mark.suffix[1:] for mark in self.path.glob("state.*"))
-        return cast(State, next(marks, "running")) if has_agent else "lost"
+        if has_agent:
+            return cast(State, next(marks, "running"))
+        return "disconnected" if self.way.exists() else "lost"
 
     def status(self) -> Status:
         return "running" if (state := self.state()) == "asking" else state
 
     def is_over(self) -> bool:
-        return self.status() not in ("queued", "running")
+        return self.status() not in ("queued", "running", "disconnected")
 
     def mark(self, state: State) -> None:
         """For the agent. Renaming takes no space, so it works on a full disk."""
@@ -118,7 +125,7 @@ class RunFolder:
 
     def require(self) -> None:
         with suppress(FileNotFoundError):
-            if _read(self.path).description.id == self.description.id:
+            if read(self.path).description.id == self.description.id:
                 return
         raise RunError(f"The run {self.name!r} has been deleted.")
 
@@ -130,13 +137,15 @@ class RunFolder:
             Path(self.description.socket).unlink(missing_ok=True)
 
 
-def create(description: Description, name: str) -> tuple[RunFolder, Descriptor]:
+def create(
+    description: Description, name: str, path: Path | None = None
+) -> tuple[RunFolder, Descriptor]:
     """The new folder, and the lock that says that it has an agent.
 
     Raises:
         FileExistsError: The name is taken.
     """
-    path, address = path_of(name), files.machine_folder() / f"{description.id}.socket"
+    path, address = path or path_of(name), files.machine_folder() / f"{description.id}.socket"
     description, draft = replace(description, name=name, socket=str(address)), None
     try:
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
@@ -162,7 +171,7 @@ def create(description: Description, name: str) -> tuple[RunFolder, Descriptor]:
     return RunFolder(path, description), held
 
 
-def _read(path: Path) -> RunFolder:
+def read(path: Path) -> RunFolder:
     files.require_own(path)
     try:
         stored = json.loads((path / "run.json").read_bytes())
@@ -178,7 +187,7 @@ def _read(path: Path) -> RunFolder:
 
 def find(name: str) -> RunFolder:
     try:
-        return _read(path_of(name))
+        return read(path_of(name))
     except (FileNotFoundError, NotADirectoryError):
         hint = values.suggestion(name, [each.name for each in listed()])
         raise ConfigError(f"There is no run named {name!r} in {root()}.{hint}") from None
@@ -194,4 +203,4 @@ def listed() -> list[RunFolder]:
 def _readable() -> Iterator[RunFolder]:
     for path in root().glob("[!.]*"):
         with suppress(OSError, RunError):
-            yield _read(path)
+            yield read(path)

@@ -27,6 +27,8 @@ class Assignment:
     timeout: float | None = None
     sources: Mapping[str, int] | None = None
     """When each of the user's modules was last edited."""
+    environment: Mapping[str, str] | None = None
+    """The agent's own, if it is not that of the ranks."""
 
 
 # To the agent of a function. It answers with a `Waiting`, `Question` or `FromRank` whenever there
@@ -95,6 +97,7 @@ class Attached:
     events: Sequence[Entry]
     """Of the last cell."""
     has_failed: bool
+    machines: Mapping[int, str]
 
 
 @dataclass(frozen=True)

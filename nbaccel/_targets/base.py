@@ -35,12 +35,13 @@ class Target:
     def __hash__(self) -> int:
         return hash(repr(self))
 
-    def _variables(self) -> dict[str, str]:
+    def _variables(self, earlier: Mapping[str, str] | None = None) -> dict[str, str]:
         """Those that travel. One that is only named has the value that it has here, now."""
+        here = {**(earlier or {}), **os.environ}
         for name, value in self._env.items():
-            if value is None and name not in os.environ:
+            if value is None and name not in here:
                 raise ConfigError(f"env names {name}, which is not set in this kernel.")
-        return {n: os.environ[n] if v is None else str(v) for n, v in self._env.items()}
+        return {n: here[n] if v is None else str(v) for n, v in self._env.items()}
 
 
 @dataclass(frozen=True)

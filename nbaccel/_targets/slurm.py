@@ -369,8 +369,8 @@ class _Lease(Lease):
     def notice(self, was_terminated: bool) -> Notice | None:
         if self._notice or not (self._job and (status := self._job.status)):
             return self._notice
-        early, left = self._target._warn_before, status.ends - time.monotonic()
-        early = min(_WARNING_SECONDS, _seconds(status.limit) / 4) if early is None else early
+        asked, left = self._target._warn_before, status.ends - time.monotonic()
+        early = min(_WARNING_SECONDS, _seconds(status.limit) / 4) if asked is None else asked
         if was_terminated or status.was_preempted:
             self._notice = Notice(f"SLURM is ending job {status.job}.", min(max(left, 30), 600))
         elif left <= early:

@@ -103,7 +103,7 @@ class SSH(LiveTarget):
         return Route(host, command, self._remedy(host), self._workdir, without_prompts())
 
     def _remedy(self, host: str) -> Remedy:
-        return Remedy(shell_path(self._python), lambda line: shlex.join([*self._ssh(), host, line]))
+        return Remedy(shell_path(self._python), [*self._ssh(), host])
 
 
 def _host(given: object) -> str:

@@ -117,7 +117,7 @@ class Health:
     def _after_death(self) -> str:
         survivors = [rank for rank in self._group.ranks if rank not in self.dead]
         if not survivors:
-            return f"No rank is left. {_RESTART} starts new ones."
+            return self._group.way_back or f"No rank is left. {_RESTART} starts new ones."
         source = min(survivors, key=lambda rank: (rank in self.damaged, rank))
         return (
             f"Training needs {_RESTART}, since {name_ranks(self.dead)} died. Before that, "

@@ -243,6 +243,67 @@ def test_far_ranks_end_with_their_kernel(kernels, machines):
     assert list((machines["gpu1"].home / "tmp").glob("nbaccel-code-*")) == []
 
 
+def test_a_background_run_outlives_its_link_and_its_kernel(kernels, machines):
+    kernel = kernels[-1]
+    kernel.run("run = notebook_launcher(endless, on=far, background=True, name='far away')")
+    wait_until(lambda: "going" in kernel.value("run.output()"))
+    ranks = [rank for each in machines.values() for rank in each.ranks()]
+    for each in machines.values():
+        each.relay.is_whole.clear()
+    try:
+        wait_until(lambda: "disconnected" in kernel.value("repr(run)"))
+        before = kernel.value("len(run.metrics)")
+        kernel = kill_and_replace(kernels, machines)
+    finally:
+        for each in machines.values():
+            each.relay.is_whole.set()
+    assert kernel.value("(run := nbaccel.attach('far away')).status") == "running"
+    assert kernel.value("len(run.metrics)") > before
+    assert len(ranks) == 2 and not any(map(agents.is_gone, ranks))
+    assert kernel.value("type(run.pull('model')).__name__") == "Net"
+    asked = "run.call(lambda: os.environ['MACHINE'], results='all')"
+    assert kernel.value(asked) == ["gpu1", "gpu2"]
+    assert kernel.value("run.stop() or run.status") == "stopped"
+    agents.await_end(ranks)
+    wait_until(
+        lambda: not list(machines["gpu1"].home.glob(".local/state/nbaccel/runs/.mirrored/*"))
+    )
+
+
+def test_a_background_run_restarts_and_brings_its_result_here(kernel):
+    kernel.run("""
+        def flaky():
+            assert rank() == 0 or os.environ["TORCHELASTIC_RESTART_COUNT"] == "1"
+            return train(3)
+        run = notebook_launcher(flaky, on=far, background=True, max_restarts=1)
+    """)
+    assert "after: rank 1 on gpu2 raised AssertionError" in kernel.run("run.show()").text
+    assert kernel.value("distance(run.result(), in_one_process(12, 3))") < 1e-5
+
+
+def test_kept_ranks_outlive_their_link_and_their_kernel(kernels, machines):
+    kernel = kernels[-1]
+    kernel.run("%nbaccel start -n 1 --on far --keep yonder")
+    kernel.run("%%distributed\nmine = os.environ['MACHINE']")
+    cell = kernel.fail("%%distributed\ndist.recv(torch.ones(1), 1 - rank())")
+    assert cell.error["ename"] == "DeadlockError" and "rank 1 on gpu2" in cell.traceback
+    machines["gpu1"].relay.is_whole.clear()
+    try:
+        cell = kernel.fail("%%distributed\npass")
+        kernel = kill_and_replace(kernels, machines)
+    finally:
+        machines["gpu1"].relay.is_whole.set()
+    assert "The ranks go on, and `%nbaccel attach yonder` finds them" in cell.traceback
+    kernel.run("%nbaccel attach yonder")
+    assert kernel.on_ranks("mine, accelerator.reduce(torch.ones(())).item()") == [
+        ("gpu1", 2),
+        ("gpu2", 2),
+    ]
+    kernel.run("%nbaccel stop")
+    assert "yonder" not in kernel.value("repr(nbaccel.runs())")
+    await_no_ranks(machines)
+
+
 @pytest.mark.parametrize(
     ("options", "reason"),
     [

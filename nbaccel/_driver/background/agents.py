@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 
+from nbaccel._driver.background import abroad
+from nbaccel._driver.far import FarPlan
 from nbaccel._host import gpus, processes
 from nbaccel._host.plan import Origin, Plan
 from nbaccel._runs import folder
@@ -19,7 +21,7 @@ from nbaccel.errors import ConfigError, RunError
 def detached(plan: Plan) -> Plan:
     """`plan` with all that it would otherwise read from the kernel when the ranks start."""
     if plan.is_remote:
-        raise ConfigError("Ranks on other machines cannot outlive their kernel.")
+        return plan
     if plan.settings.num_machines > 1:
         raise ConfigError(
             "Ranks that outlive their kernel run on one machine, and num_nodes is "
@@ -35,6 +37,8 @@ def cores() -> int:
 
 def demand(plan: Plan, takes_cores: bool = False) -> Demand:
     """CPUs and shared GPUs can be had at once, unless the ranks are to have a core each."""
+    if plan.is_remote:
+        return Demand()
     if plan.devices.type == "xla":
         return Demand(["xla"], 1, "TPUs")
     names = gpus.identities(plan.devices, {**os.environ, **plan.environment})
@@ -57,7 +61,7 @@ def start(
     """Under the first of `names` that is free. When it returns, the kernel is no longer needed."""
     assert plan.origin is not None
     edited = {}
-    for path in plan.origin.own_modules.values():
+    for path in () if plan.is_remote else plan.origin.own_modules.values():
         with suppress(OSError):
             edited[path] = os.stat(path).st_mtime_ns
     for name in names:
@@ -67,10 +71,10 @@ def start(
     else:
         raise folder.taken(name)
     try:
-        agent = processes.start_detached("_agent.main")
-        agent.send(Assignment(made, lock, plan, wanted, call, timeout, edited))
-        if trouble := agent.receive():
-            raise OSError(trouble)
+        if isinstance(plan, FarPlan) and plan.target._home():
+            abroad.hand_over(made, lock, plan, call, timeout)
+        else:
+            assign(Assignment(made, lock, plan, wanted, call, timeout, edited))
     except BaseException as error:
         made.remove()  # An agent that has started ends when it finds its folder gone.
         if isinstance(error, EOFError | OSError):
@@ -81,3 +85,13 @@ def start(
     finally:
         lock.close()
     return made
+
+
+def assign(assignment: Assignment) -> None:
+    """To a new agent on this machine."""
+    if assignment.plan.is_remote:
+        assignment = replace(assignment, environment=dict(os.environ))
+    agent = processes.start_detached("_agent.main")
+    agent.send(assignment)
+    if trouble := agent.receive():
+        raise OSError(trouble)

@@ -7,18 +7,27 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from nbaccel._driver.background import agents
+from nbaccel._driver import far
+from nbaccel._driver.background import agents, mirrors
+from nbaccel._driver.background.run import Run
 from nbaccel._driver.workers import WorkerGroup
 from nbaccel._host.plan import Plan
 from nbaccel._ipc.channel import Channel
+from nbaccel._job.events import FromRank, Waiting
 from nbaccel._job.group import RankGroup
 from nbaccel._protocol.messages import Exited, Stopped
+from nbaccel._remote import code
+from nbaccel._remote.links import TICK
 from nbaccel._rendezvous.store import Address, Meeting
 from nbaccel._runs import folder, sockets
 from nbaccel._runs.folder import Description, RunFolder
+from nbaccel._runs.outcome import Error, Outcome
 from nbaccel._runs.requests import Attach, Attached, OnHost, ReleaseStore, RenewStore, Returned
 from nbaccel._runtime import logs, sources
-from nbaccel.errors import ConfigError, RunError
+from nbaccel._serialization.overrides import Overrides
+from nbaccel._serialization.process_state import ProcessState
+from nbaccel._serialization.shared_objects import SharedObjects
+from nbaccel.errors import ConfigError, NbaccelError, RunError
 
 _MOST_LISTS = 200
 """Read at a time, so that a flood does not keep a job from its other work."""
@@ -27,8 +36,10 @@ _MOST_LISTS = 200
 class RemoteHost:
     """A `WorkerHost` that is a line to an agent's. If that breaks, the ranks have died with it."""
 
-    def __init__(self, agent: Channel, pids: Mapping[int, int]) -> None:
-        self._agent, self._pids = agent, pids
+    def __init__(self, agent: Channel, pids: Mapping[int, int], kept: RunFolder) -> None:
+        self._agent, self._pids, self._kept = agent, pids, kept
+        self.is_cut_off = False
+        """Whether only the link to their machine has broken."""
         self.ranks = sorted(pids)
         self._alive, self._is_open = set(pids), True
         self._news: list[tuple[int, object]] = []
@@ -49,7 +60,10 @@ class RemoteHost:
         try:
             message = self._agent.receive()
         except (EOFError, OSError):
-            message, self._is_open = [(rank, Exited(None)) for rank in sorted(self._alive)], False
+            with suppress(RunError):
+                self.is_cut_off = self._kept.state() == "disconnected"
+            lost = Exited(None, cause="the link from this kernel has broken." * self.is_cut_off)
+            message, self._is_open = [(rank, lost) for rank in sorted(self._alive)], False
         if isinstance(message, Returned):
             return message
         self._alive -= {rank for rank, each in message if isinstance(each, Exited | Stopped)}
@@ -82,6 +96,9 @@ class RemoteHost:
     def close(self) -> None:
         self.ask(OnHost("close"))  # The agent ends without an answer, once its name is free.
         self.leave()
+        if self.is_cut_off:
+            self.is_cut_off = False
+            Run(self._kept).stop()
 
     def leave(self) -> None:
         """The ranks live on."""
@@ -100,11 +117,27 @@ class KeptGroup(WorkerGroup):
         self.found, self.plan = found, found.plan
         self.meeting = Meeting(found.address, found.plan.ranks)
         self.job_numbers = itertools.count(found.jobs + 1)
-        self.host = RemoteHost(agent, found.pids)
-        RankGroup.__init__(self, [self.host])
+        self.host = RemoteHost(agent, found.pids, kept)
+        RankGroup.__init__(self, [self.host], shared=SharedObjects(not self.plan.is_remote))
+        self.machines = found.machines
+        self._code: code.Code | None = None
         self.states = list(found.states)
         for state in self.states:
             sources.remember(state.failure.cells if state.failure else {})
+
+    @property
+    def way_back(self) -> str:
+        attach = f"`%nbaccel attach {shlex.quote(self.name)}`"
+        return f"The ranks go on, and {attach} finds them again." * self.host.is_cut_off
+
+    def kernel_state(self, known: Overrides | None = None) -> ProcessState:
+        state = super().kernel_state(known)
+        if not isinstance(self.plan, far.FarPlan):
+            return state
+        if (files := code.collect(self.plan.settings)) != self._code:
+            self._code = files
+            self.host.tell(OnHost("update", (files,)))
+        return state.for_another_machine(self.plan.variables_now())
 
     def close_store(self) -> None:
         self.host.tell(ReleaseStore())
@@ -116,20 +149,43 @@ class KeptGroup(WorkerGroup):
 
 def _connect(kept: RunFolder) -> tuple[Channel, Attached]:
     try:
+        mirrors.require_connected(kept)
+        if not kept.path.exists():  # Its mirror has found the ranks gone.
+            raise EOFError
         agent = sockets.connect(kept)
         agent.send(Attach(os.getpid()))
-        found = agent.receive().value
+        found = _await_answer(agent)
     except (EOFError, ConnectionError):
+        if kept.way.exists():
+            mirrors.require_connected(kept)
         raise RunError(
             f"The ranks kept as {kept.name!r} are lost: their agent was killed, or their machine "
             "restarted. `%nbaccel start --keep` starts new ones under that name."
         ) from None
+    if isinstance(found, NbaccelError):
+        agent.close()
+        raise found
     if not isinstance(found, Attached):
         raise RunError(
             f"The ranks kept as {kept.name!r} are driven by another kernel, process {found}. "
             "Restart that kernel or shut it down, and attach again."
         )
     return agent, found
+
+
+def _await_answer(agent: Channel) -> object:
+    with far.watched() as watcher:
+        while True:
+            match agent.receive() if agent.ready(TICK) else None:
+                case Returned(value):
+                    return value
+                case Outcome(error=Error(message=message)):
+                    return RunError(message)
+                case Waiting(text):
+                    watcher.status(text)
+                case FromRank(rank, event):
+                    watcher.handle(rank, event)
+            watcher.tick()
 
 
 def attach(name: str) -> KeptGroup:
@@ -144,7 +200,7 @@ def require_free(name: str) -> None:
         return
     if not (found := folder.find(name)).description.kept:
         raise folder.taken(name)
-    if found.has_agent:
+    if not found.is_over():
         raise ConfigError(
             f"Ranks are kept as {name!r} already. `%nbaccel attach {shlex.quote(name)}` finds "
             "them with their variables."
@@ -155,5 +211,11 @@ def require_free(name: str) -> None:
 def start(plan: Plan, name: str) -> KeptGroup:
     require_free(name)
     plan = agents.detached(plan)
-    description = Description("", plan.ranks, plan.devices.type, kept=True)
-    return KeptGroup(agents.start(description, [name], plan, agents.demand(plan)))
+    description = Description("", plan.ranks, plan.where, kept=True)
+    made = agents.start(description, [name], plan, agents.demand(plan))
+    try:
+        return KeptGroup(made)
+    except (KeyboardInterrupt, NbaccelError):
+        with suppress(NbaccelError):  # They may be waiting in a cluster's queue.
+            Run(made).stop()
+        raise

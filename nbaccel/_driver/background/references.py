@@ -44,14 +44,16 @@ _by_run: dict[str, References] = {}
 
 
 def remember(folder: RunFolder, shared: SharedObjects) -> None:
-    own = SharedObjects()  # The runs of a `map` have different ranks.
+    own = SharedObjects(shared.shares_files)  # The runs of a `map` have different ranks.
     for token in shared.definitions():
         own.add(token, shared[token])
     _by_run[folder.description.id] = References(own)
 
 
 def of(folder: RunFolder) -> References:
-    return _by_run.setdefault(folder.description.id, References())
+    return _by_run.setdefault(
+        folder.description.id, References(SharedObjects(not folder.way.exists()))
+    )
 
 
 def forget(folder: RunFolder) -> None:

@@ -10,12 +10,12 @@ from typing import Any, Literal
 from nbaccel._display import history, surface
 from nbaccel._display.history import Series
 from nbaccel._driver import arguments
-from nbaccel._driver.background import references, tables, watching
+from nbaccel._driver.background import mirrors, references, tables, watching
 from nbaccel._runs import folder, outcome, sockets
 from nbaccel._runs.folder import RunFolder, Status
 from nbaccel._runs.outcome import Outcome
 from nbaccel._runs.requests import Collect, Halt, Stacks, Visit
-from nbaccel.errors import ConfigError, LaunchTimeoutError, NbaccelError, RunError
+from nbaccel.errors import ConfigError, LaunchTimeoutError, MachineError, NbaccelError, RunError
 
 _POLL = 0.02
 _ENDING_SECONDS = 60.0
@@ -48,7 +48,11 @@ class Run:
 
     @property
     def status(self) -> Status:
-        """One of "queued", "running", "finished", "failed", "stopped" and "lost"."""
+        """One of "queued", "running", "finished", "failed", "stopped" and "lost".
+
+        A run on other machines is "disconnected" while they cannot be reached.
+        """
+        mirrors.reconnect(self._folder, patiently=True)
         return self._folder.status()
 
     @property
@@ -102,7 +106,7 @@ class Run:
         Returns:
             The ranks' lines, merged and labelled as in a cell.
         """
-        self._require_function()
+        self._catch_up()
         return watching.text(self._folder)
 
     def history(self, rank: int | None = None) -> dict[str, Series]:
@@ -114,7 +118,7 @@ class Run:
         Returns:
             For each name, its `steps` and `values` as NumPy arrays.
         """
-        self._require_function()
+        self._catch_up()
         return history.series_of(watching.logged(self._folder), rank)
 
     def pull(self, name: str) -> Any:
@@ -177,7 +181,8 @@ class Run:
         """
         with _without_plumbing():
             arguments.check_seconds("timeout", timeout)
-            if self._folder.is_over():
+            mirrors.require_connected(self._folder)
+            if not self._folder.path.exists() or self._folder.is_over():
                 return
             with suppress(EOFError, ConnectionError):
                 sockets.connect(self._folder).send(Halt(timeout))
@@ -185,6 +190,7 @@ class Run:
                 has_ended = self._await_end(timeout + _ENDING_SECONDS)
             except RunError:  # Kept ranks leave no folder.
                 return
+            mirrors.require_connected(self._folder)
             if not has_ended:
                 raise RunError(
                     f"The agent of {self.name!r} does not answer. Its process id is in "
@@ -196,7 +202,11 @@ class Run:
     def delete(self) -> None:
         """Remove the run's folder, with its result. A run that has not ended is refused."""
         with _without_plumbing():
-            if not self._folder.is_over():
+            if trouble := mirrors.reconnect(self._folder):
+                surface.current().note(f"{trouble}\nOnly its folder on this machine is removed.")
+            elif not self._folder.path.exists():  # Kept ranks that have ended leave none.
+                return
+            elif not self._folder.is_over():
                 raise RunError(f"The run {self.name!r} is {self.status}. Call stop() first.")
             self._folder.remove()
             references.forget(self._folder)
@@ -221,9 +231,19 @@ class Run:
                 "`%nbaccel show` or `%nbaccel pull`."
             )
 
+    def _catch_up(self) -> None:
+        self._require_function()
+        if trouble := mirrors.reconnect(self._folder, patiently=True):
+            surface.current().note(trouble)
+
     def _await_end(self, seconds: float) -> bool:
-        start, has_said = time.monotonic(), False
-        while (state := self._folder.state()) in ("queued", "running", "asking"):
+        start, has_said, told = time.monotonic(), False, ""
+        while (state := self._folder.state()) in ("queued", "running", "asking", "disconnected"):
+            if state == "disconnected":
+                if not (trouble := mirrors.reconnect(self._folder, patiently=True)):
+                    continue
+                if trouble != told:
+                    surface.current().note(told := trouble)
             if (waited := time.monotonic() - start) >= seconds:
                 return False
             if state == "asking" and not has_said and waited > 1:
@@ -247,9 +267,12 @@ class Run:
 
     def _ask(self, request: object) -> Outcome:
         self._require_function()
+        mirrors.require_connected(self._folder)
         with suppress(EOFError):
             if not self._folder.is_over():
                 return watching.ask(self._folder, request)
+        if self._folder.state() == "disconnected":
+            raise MachineError(f"The link to {self.name!r} broke before it had answered.")
         self._await_end(_ENDING_SECONDS)
         raise RunError(
             f"The run {self.name!r} is over, and has no ranks to ask: its status is "
@@ -275,7 +298,10 @@ def attach(name: str) -> Run:
         The run, whether it is queued, running or over.
     """
     with _without_plumbing():
-        return Run(folder.find(name))
+        run = Run(folder.find(name))
+        if trouble := mirrors.reconnect(run._folder):
+            surface.current().note(trouble)
+        return run
 
 
 class _Text(str):

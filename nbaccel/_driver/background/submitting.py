@@ -32,13 +32,16 @@ def launch(
 ) -> Run:
     if name is not None and os.path.lexists(folder.path_of(name)):
         raise folder.taken(name)
-    how, shared = replace(how, plan=agents.detached(how.plan)), SharedObjects()
+    how, shared = (
+        replace(how, plan=agents.detached(how.plan)),
+        SharedObjects(not how.plan.is_remote),
+    )
     packed = calls.pack(function, args, kwargs, shared, how.plan.ranks, in_background=True)
     given = described.variables(packed.used) | described.arguments(function, args, kwargs)
     names = _default_names(function) if name is None else [name]
     wanted = agents.demand(how.plan)
     run = _start(how, function, given, names, wanted, Call(packed.payload, True, True), shared)
-    if run.status == "queued":
+    if wanted.count and run.status == "queued":
         surface.current().note(claims.describe_wait(wanted, files.machine_folder()))
     return run
 
@@ -119,7 +122,7 @@ def _start(
     call: Call,
     shared: SharedObjects,
 ) -> Run:
-    ranks, device = how.plan.ranks, how.plan.devices.type
+    ranks, device = how.plan.ranks, how.plan.where
     description = Description(
         _name_of(function), ranks, device, given, how.all_results, how.prefix_template
     )

@@ -53,6 +53,7 @@ def summary(folder: RunFolder) -> Rendering:
         "queued": "show() follows it, and stop() takes it off the queue.",
         "running": "show() follows it, pull() and call() reach it, and result() waits for it.",
         "running, at a prompt": f"It {ASKING}",
+        "disconnected": "It is on other machines. Any of its methods connects to it again.",
         "finished": "result() gives what it returned.",
         "failed": "result() raises its error, and show() has it below the output.",
     }

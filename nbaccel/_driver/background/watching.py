@@ -9,6 +9,7 @@ from nbaccel._display.backlog import Backlog
 from nbaccel._display.reports import Metrics
 from nbaccel._display.view import View
 from nbaccel._driver import foreground
+from nbaccel._driver.background import mirrors
 from nbaccel._ipc.channel import Channel
 from nbaccel._job.events import FromRank, Question, Waiting
 from nbaccel._runs import journal, sockets
@@ -79,12 +80,19 @@ class _Follower:
         self.view.tick()
 
 
+def _start_following(folder: RunFolder) -> Channel | None:
+    with suppress(EOFError, OSError, RunError):  # Another machine's can be read all the same.
+        (agent := sockets.connect(folder)).send(Follow())
+        return agent
+    return None
+
+
 def follow(folder: RunFolder) -> None:
     """Until the run is over. An interrupt leaves the output as it stands."""
     follower, agent = _Follower(folder), None
     try:
-        with suppress(EOFError, OSError, RunError):  # Another machine's can be read all the same.
-            (agent := sockets.connect(folder)).send(Follow())
+        mirrors.reconnect(folder)
+        agent = _start_following(folder)
         is_over = folder.is_over()
         follower.replay()
         while not is_over:
@@ -94,6 +102,9 @@ def follow(folder: RunFolder) -> None:
             except (EOFError, OSError):
                 agent = None
             time.sleep(0 if agent else _TICK)
+            if not agent and folder.way.exists():
+                follower.view.status(mirrors.reconnect(folder, patiently=True) or None)
+                agent = _start_following(folder)
             is_over = folder.is_over()
             follower.catch_up()
             if agent and message:

@@ -1,8 +1,10 @@
 """An agent's connections. One whose kernel does not read holds nothing up."""
 
 import logging
+import os
 import queue
 import select
+import socket
 import threading
 import time
 from collections.abc import Iterator
@@ -13,7 +15,7 @@ from nbaccel._ipc.descriptors import Descriptor
 from nbaccel._runs import sockets
 
 _log = logging.getLogger("nbaccel.agent")
-_END = object()
+_END, _HANG_UP = object(), object()
 
 
 class Client:
@@ -36,9 +38,17 @@ class Client:
         self.send(_END)
         self.is_open = False
 
+    def hang_up(self) -> None:
+        """Have the other end find the connection closed, once all has been sent."""
+        self.send(_HANG_UP)
+
     def _send_all(self) -> None:
         with suppress(OSError):
             while (message := self._outbox.get()) is not _END:
+                if message is _HANG_UP:
+                    with socket.socket(fileno=os.dup(self.channel.fileno())) as line:
+                        line.shutdown(socket.SHUT_RDWR)
+                    return
                 self.channel.send(message)
                 del message  # It may hold a model.
 
@@ -76,5 +86,6 @@ class Listener:
         self._server.close()
         deadline = time.monotonic() + 2
         for client in self._clients.values():
+            client.hang_up()
             client.close()
             client.sender.join(max(0, deadline - time.monotonic()))
