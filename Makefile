@@ -22,8 +22,9 @@ check: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-integration: $(VENV)/.integration  ## Needs Chromium, SLURM and micromamba: see .ci/run
+integration: $(VENV)/.integration  ## Needs Chromium, SLURM, OpenSSH and micromamba: see .ci/run
 	.ci/xla-env
+	.ci/sagemaker-env
 	$(BIN)/pytest -n 2 --dist loadgroup -m integration $(ARGS)
 	NBACCEL_TEST_KERNEL_PYTHON=$(CURDIR)/.venv-xla/bin/python \
 		$(BIN)/pytest -n 2 --dist loadgroup tests/magics tests/display -m 'not integration'

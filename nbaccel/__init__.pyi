@@ -7,6 +7,7 @@ from nbaccel._driver.background.overview import runs as runs
 from nbaccel._driver.background.run import Run as Run
 from nbaccel._driver.background.run import attach as attach
 from nbaccel._driver.background.submitting import map as map
+from nbaccel._targets.sagemaker import SageMaker as SageMaker
 from nbaccel._targets.slurm import Slurm as Slurm
 from nbaccel._targets.ssh import SSH as SSH
 from nbaccel.accelerator import Accelerator as Accelerator

@@ -95,7 +95,7 @@ class Supervisor:
         assert self._attempt is not None
         outcomes = [state.outcome for state in self._attempt.group.states]
         was_stopped = any(isinstance(each, Done) and each.interrupted for each in outcomes)
-        notes = [*filter(None, [self._attempt.trouble]), *_notes(returned)]
+        notes = [*filter(None, [self._attempt.trouble]), *notes_on(returned)]
         for note in notes:
             self._audience.note(note)
         values = {rank: each.payload for rank, each in returned.items()}
@@ -208,7 +208,7 @@ def _stopped(attempt: Attempt) -> Outcome:
     return replace(Outcome.refusal("\n".join(lines + notes), "stopped"), notes=notes)
 
 
-def _notes(returned: Mapping[int, Returned]) -> Iterator[str]:
+def notes_on(returned: Mapping[int, Returned]) -> Iterator[str]:
     if any(r.trained for r in returned.values()) and not any(r.payload for r in returned.values()):
         yield calls.LOST_TRAINING.format(".result()")
     if names := calls.lost_writes(returned):

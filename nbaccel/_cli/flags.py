@@ -96,11 +96,12 @@ def takes(*options: click.Option) -> Callable[[Command], Command]:
     return add
 
 
-def explain(flags: Mapping[str, Any]) -> Explained:
+def explain(flags: Mapping[str, Any], saved: dict[str, Any] | None = None) -> Explained:
     """The settings in force under `flags`, in a SLURM step or out of one."""
     given = {name: value for name, value in flags.items() if value not in (None, False)}
     asked = _as_settings(given)
-    found = resolve.for_command(asked, given.get("config_file"), _scheduled())
+    scheduled = _scheduled() if saved is None else None
+    found = resolve.for_command(asked, given.get("config_file"), scheduled, saved)
     settings = found.settings
     for strategy in ("fsdp", "deepspeed"):
         if asked[f"{strategy}_config"] and settings.strategy != strategy:

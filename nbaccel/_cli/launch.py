@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from nbaccel._cli import flags
+from nbaccel._cli import flags, sagemaker
 from nbaccel._config.resolve import Explained
 from nbaccel._config.settings import Settings
 from nbaccel._protocol.script import Command, Kind
@@ -42,6 +42,8 @@ def launch(
     """
     logs.configure()
     kind = _kind(target, module, no_python)
+    if document := sagemaker.read(given["config_file"]):
+        sys.exit(sagemaker.launch(document, given, kind, target, arguments))
     explained = flags.explain(given)
     _check_allocation(explained)
     settings = _reachable(explained.settings)

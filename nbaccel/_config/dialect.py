@@ -116,7 +116,10 @@ def translate(document: Mapping[Any, Any]) -> dict[str, Any]:
 def _refuse_other_platforms(words: Mapping[str, str]) -> None:
     """These files have keys of their own, so they are recognised before any key is checked."""
     if words.get("compute_environment") == "amazon_sagemaker":
-        raise Invalid("compute_environment: nbaccel does not support Amazon SageMaker.")
+        raise Invalid(
+            "compute_environment: a file for Amazon SageMaker serves `nbaccel launch` alone. "
+            "In a notebook, use `on=nbaccel.SageMaker(...)`."
+        )
     if missing := _MISSING_TYPES.get(words.get("distributed_type", "")):
         raise Invalid(f"distributed_type: nbaccel does not support {missing}.")
     if words.keys() & {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu"}:

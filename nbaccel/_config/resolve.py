@@ -52,10 +52,14 @@ def for_command(
     flags: Mapping[str, Any],
     config_file: files.PathLike | None = None,
     scheduled: Mapping[str, Any] | None = None,
+    saved: dict[str, Any] | None = None,
 ) -> Explained:
-    """The settings of `nbaccel launch`. `scheduled` is what SLURM says of this job."""
+    """The settings of `nbaccel launch`.
+
+    `scheduled` is what SLURM says of this job, and `saved` the file's, if it has been read.
+    """
     layers = [("flag", schema.clean(flags)), *_environment()]
-    saved = files.load(config_file)
+    saved = files.load(config_file) if saved is None else saved
     if scheduled and _first("num_machines", layers, None) not in (None, scheduled["num_machines"]):
         scheduled = None  # the user has laid out a job of another shape
     if scheduled:

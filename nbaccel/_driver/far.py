@@ -35,6 +35,7 @@ from nbaccel._serialization.overrides import Overrides
 from nbaccel._serialization.process_state import ProcessState
 from nbaccel._serialization.shared_objects import SharedObjects
 from nbaccel._targets.base import Lease, LiveTarget, Notice, Target
+from nbaccel._targets.sagemaker import SageMaker
 from nbaccel._worker.call import Call, Returned
 from nbaccel.errors import ConfigError, NbaccelError, RankError
 
@@ -91,8 +92,8 @@ class FarPlan(Plan):
         return replace(self.settings, num_machines=self.target._machines, machine_rank=machine)
 
 
-def check(target: object, settings: Settings) -> Target:
-    if not isinstance(target, Target):
+def check(target: object, settings: Settings) -> LiveTarget | SageMaker:
+    if not isinstance(target, LiveTarget | SageMaker):
         raise ConfigError(
             f"on is {target!r:.80}. It takes a target, such as nbaccel.SSH('gpu1'), "
             "nbaccel.Slurm(...) or nbaccel.SageMaker(...)."

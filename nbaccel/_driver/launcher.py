@@ -106,7 +106,11 @@ def notebook_launcher(
             from nbaccel._driver import far
 
             target = far.check(on, settings)
-            assert isinstance(target, LiveTarget)
+            if not isinstance(target, LiveTarget):
+                from nbaccel._driver.background import batches
+
+                run = batches.submit(target, settings, how, function, args, kwargs, name)
+                return run if background else batches.await_result(run)
             launch = far.FarLaunch(far.plan_for(target, settings), *how)
         if background:
             from nbaccel._driver.background import submitting

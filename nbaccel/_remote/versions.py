@@ -14,6 +14,7 @@ from typing import Any
 
 from nbaccel._remote import greeting
 from nbaccel._runtime import sources
+from nbaccel.errors import ConfigError
 
 PACKAGE = Path(__file__).parents[1]
 NEEDED = (
@@ -86,6 +87,20 @@ def obstacles(theirs: Facts, remedy: Remedy) -> list[str]:
         what = "another version of nbaccel than the kernel" if theirs["nbaccel"] else "no nbaccel"
         found.append(f"It has {what}. This gives it the kernel's:\n  {_copy(theirs, remedy)}")
     return found
+
+
+def require_like(kernels: Facts, this: str) -> None:
+    """On a machine that the kernel cannot ask beforehand, and that has been sent nbaccel."""
+    here = {"Python": ours()["python"], **ours()["libraries"]}
+    there = {"Python": kernels["python"], **kernels["libraries"]}
+    parts = {"Python": 2, **_PICKLED_ALIKE}
+    if wrong := [name for name in parts if not _agree(here[name], there[name], parts[name])]:
+        facts = ", ".join(
+            f"{name} {here[name]} where the kernel has {there[name]}" for name in wrong
+        )
+        pins = [f"{name}=={there[name].partition('+')[0]}" for name in wrong if name != "Python"]
+        remedy = "another image_uri" if "Python" in wrong else f"requirements={pins!r}"
+        raise ConfigError(f"{this} has {facts}. Give {remedy}.")
 
 
 def doubts(theirs: Facts, remedy: Remedy) -> str:

@@ -43,7 +43,8 @@ class Writer:
     """It never raises: what a full disk refuses is kept, and written once there is room."""
 
     def __init__(self, path: Path, clock: Callable[[], float] = time.monotonic) -> None:
-        self._file, self._size, self._clock = files.create(path), 0, clock
+        self._file, self._clock = files.create(path), clock
+        self._size = os.fstat(self._file.fileno()).st_size
         self._began = self._written = clock()
         self._records: list[dict[str, Any]] = []
         self._latest: dict[int, dict[str, Any]] = {}

@@ -139,7 +139,10 @@ class Health:
         self._hear(cell)
         if not (collective and self._needs_repair) or self.dead or self.busy:
             return
-        conditions = repair.examine(cell)
+        try:
+            conditions = repair.examine(cell)
+        except RankDiedError as error:
+            raise reports.extend(error, self._after_death()) from None
         self._judge(conditions, interrupted=False)
         if self.beyond_repair:
             cell.view.note(self.beyond_repair)

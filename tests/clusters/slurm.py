@@ -98,9 +98,9 @@ class Cluster:
         wait_until(is_ready)
 
     def enter(self):
-        """The start of a command that runs on the login node."""
+        """The start of a command that runs on the login node's network."""
         [first] = psutil.Process(self._process.pid).children()
-        return ["nsenter", f"--target={first.pid}", "--net", "--mount", "--uts"]
+        return ["nsenter", f"--target={first.pid}", "--net", "--uts"]
 
     @property
     def config(self):
@@ -109,7 +109,7 @@ class Cluster:
     def run(self, line, folder):
         """Run a line of shell as a user of the cluster would."""
         return subprocess.run(
-            [*self.enter(), "--pid", "sh", "-c", f'cd "$0" || exit; {line}', folder],
+            [*self.enter(), "--mount", "--pid", "sh", "-c", f'cd "$0" || exit; {line}', folder],
             env=self._environment(),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

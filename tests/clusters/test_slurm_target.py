@@ -63,7 +63,7 @@ def start(folder, under=(), **env):
 @pytest.fixture(scope="module")
 def kernel(cluster, tmp_path_factory):  # noqa: F811
     folder = tmp_path_factory.mktemp("login")
-    kernel = start(folder, [*cluster.enter(), f"--wd={folder}"], SLURM_CONF=str(cluster.config))
+    kernel = start(folder, cluster.enter(), SLURM_CONF=str(cluster.config))
     yield kernel
     kernel.close()
 
@@ -178,7 +178,7 @@ def via(cluster):  # noqa: F811
     hide = f"mount -t tmpfs none /run; mkdir /run/sshd; mount -t tmpfs none {home}/notebook"
     serve = f"unshare --mount sh -c '{hide}; exec {sshd.SSHD} -i -e -f {server} 2>/dev/null'"
     config = sshd.client_config(home, {})
-    proxy = f"Host login\nProxyCommand {' '.join(cluster.enter())} --pid {serve}\n"
+    proxy = f"Host login\nProxyCommand {' '.join(cluster.enter())} --mount --pid {serve}\n"
     config.write_text(proxy + config.read_text())
     yield home / "notebook", f"via='login', ssh_config={str(config)!r}, python={sys.executable!r}"
     shutil.rmtree(home)

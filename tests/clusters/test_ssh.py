@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 
 from tests.clusters import sshd
@@ -108,8 +109,9 @@ def test_only_what_is_named_of_the_environment_travels(kernel, machines, folder)
         [name, None, "a b'$c", str(n), "0", str(n), "bf16", f"{each.home}/my work; dir", False]
         for n, (name, each) in enumerate(machines.items())
     ]
-    lines = [" ".join(p.cmdline()) for each in machines.values() for p in each.processes()]
-    assert not [line for line in lines if "$c" in line]
+    lines = [str(each.info["cmdline"]) for each in psutil.process_iter(["cmdline"])]
+    assert any(str(machines.config) in line for line in lines)
+    assert not [line for line in lines if "b'$c" in line]
 
 
 def test_the_users_modules_travel_and_follow_edits(kernel, folder):

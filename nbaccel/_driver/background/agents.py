@@ -10,6 +10,7 @@ from nbaccel._driver.background import abroad
 from nbaccel._driver.far import FarPlan
 from nbaccel._host import gpus, processes
 from nbaccel._host.plan import Origin, Plan
+from nbaccel._ipc.descriptors import Descriptor
 from nbaccel._runs import folder
 from nbaccel._runs.claims import Demand
 from nbaccel._runs.folder import Description, RunFolder
@@ -64,12 +65,7 @@ def start(
     for path in () if plan.is_remote else plan.origin.own_modules.values():
         with suppress(OSError):
             edited[path] = os.stat(path).st_mtime_ns
-    for name in names:
-        with suppress(FileExistsError):
-            made, lock = folder.create(description, name)
-            break
-    else:
-        raise folder.taken(name)
+    made, lock = create(description, names)
     try:
         if isinstance(plan, FarPlan) and plan.target._home():
             abroad.hand_over(made, lock, plan, call, timeout)
@@ -85,6 +81,13 @@ def start(
     finally:
         lock.close()
     return made
+
+
+def create(description: Description, names: Iterable[str]) -> tuple[RunFolder, Descriptor]:
+    for name in names:
+        with suppress(FileExistsError):
+            return folder.create(description, name)
+    raise folder.taken(name)
 
 
 def assign(assignment: Assignment) -> None:

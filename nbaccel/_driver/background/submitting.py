@@ -38,7 +38,7 @@ def launch(
     )
     packed = calls.pack(function, args, kwargs, shared, how.plan.ranks, in_background=True)
     given = described.variables(packed.used) | described.arguments(function, args, kwargs)
-    names = _default_names(function) if name is None else [name]
+    names = default_names(function) if name is None else [name]
     wanted = agents.demand(how.plan)
     run = _start(how, function, given, names, wanted, Call(packed.payload, True, True), shared)
     if wanted.count and run.status == "queued":
@@ -124,27 +124,27 @@ def _start(
 ) -> Run:
     ranks, device = how.plan.ranks, how.plan.where
     description = Description(
-        _name_of(function), ranks, device, given, how.all_results, how.prefix_template
+        name_of(function), ranks, device, given, how.all_results, how.prefix_template
     )
     made = agents.start(description, names, how.plan, wanted, call, how.timeout)
     references.remember(made, shared)
     return Run(made)
 
 
-def _name_of(function: Callable[..., Any]) -> str:
+def name_of(function: Callable[..., Any]) -> str:
     while isinstance(function, partial):
         function = function.func
     return str(getattr(function, "__name__", type(function).__name__)).strip("<>")[:100]
 
 
-def _default_names(function: Callable[..., Any]) -> Iterable[str]:
-    names = (f"{_name_of(function)}-{number}" for number in itertools.count(1))
+def default_names(function: Callable[..., Any]) -> Iterable[str]:
+    names = (f"{name_of(function)}-{number}" for number in itertools.count(1))
     return (n for n in names if not any(folder.path_of(m).exists() for m in (n, f"{n}-0")))
 
 
 def _series(function: Callable[..., Any], name: str | None, count: int) -> list[str]:
     """All are checked before any run starts."""
-    for stem in _default_names(function) if name is None else [folder.check_name(name)]:
+    for stem in default_names(function) if name is None else [folder.check_name(name)]:
         names = [f"{stem}-{index}" for index in range(count)]
         if not (taken := [each for each in names if os.path.lexists(folder.path_of(each))]):
             return names

@@ -43,6 +43,8 @@ def _launched(folder: RunFolder) -> str:
 
 def _ranks(folder: RunFolder) -> str:
     described = folder.description
+    if not described.ranks:  # one for each GPU of machines that nobody has seen
+        return f"on {described.device}"
     return f"{described.ranks} rank{'s' * (described.ranks > 1)} on {described.device}"
 
 

@@ -21,10 +21,10 @@ from nbaccel.errors import RunError
 _TICK = 0.05
 
 
-def _view(folder: RunFolder, on: surface.Surface | None = None) -> View:
+def _view(folder: RunFolder, on: surface.Surface | None = None, records: bool = False) -> View:
     described = folder.description
-    ranks = range(described.ranks)
-    return View(ranks, prefix_template=described.prefix_template, is_replay=True, on=on)
+    ranks = range(described.ranks or 1)
+    return View(ranks, prefix_template=described.prefix_template, is_replay=not records, on=on)
 
 
 def text(folder: RunFolder) -> str:
@@ -50,9 +50,9 @@ def logged(folder: RunFolder) -> record.Record:
 
 
 class _Follower:
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, records: bool) -> None:
         self._folder, self._reader = folder, journal.Reader(folder.journal)
-        self.view = _view(folder)
+        self.view = _view(folder, records=records)
 
     def replay(self) -> None:
         backlog = self._backlog()
@@ -68,7 +68,7 @@ class _Follower:
         self._show(self._reader.read())
 
     def _backlog(self) -> Backlog:
-        return Backlog(self._folder.description.ranks, "; the run's output() has them all")
+        return Backlog(self._folder.description.ranks or 1, "; the run's output() has them all")
 
     def _show(self, entries: Iterable[journal.Entry]) -> None:
         for rank, event in entries:
@@ -87,9 +87,12 @@ def _start_following(folder: RunFolder) -> Channel | None:
     return None
 
 
-def follow(folder: RunFolder) -> None:
-    """Until the run is over. An interrupt leaves the output as it stands."""
-    follower, agent = _Follower(folder), None
+def follow(folder: RunFolder, records: bool = False) -> None:
+    """Until the run is over. An interrupt leaves the output as it stands.
+
+    With `records`, what it logs becomes the kernel's `history()`.
+    """
+    follower, agent = _Follower(folder, records), None
     try:
         mirrors.reconnect(folder)
         agent = _start_following(folder)

@@ -1,0 +1,96 @@
+"""A launch on SageMaker. It is always a run with a folder here, since the job needs no kernel."""
+
+import mmap
+import pickle
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from nbaccel._config.settings import Settings
+from nbaccel._display import surface
+from nbaccel._driver import calls, far
+from nbaccel._driver.background import agents, described, mirrors, references, submitting, watching
+from nbaccel._driver.background.run import Run
+from nbaccel._host.plan import Origin
+from nbaccel._job import reports
+from nbaccel._remote import code, versions
+from nbaccel._runs.folder import Description
+from nbaccel._runtime import sources
+from nbaccel._serialization.shared_objects import SharedObjects
+from nbaccel._targets.sagemaker import SageMaker
+from nbaccel.errors import NbaccelError
+
+CODE, LAUNCH, PAYLOAD = "code", "nbaccel_launch.pickle", "nbaccel_call.payload"
+"""In the job's folder."""
+
+
+@dataclass(frozen=True, repr=False)
+class BatchLaunch:
+    settings: Settings
+    """With `num_processes` for each machine."""
+    origin: Origin
+    all_results: bool
+    timeout: float | None
+    prefix_template: str | None
+    contents_at: int = 0
+    """That of the payload."""
+
+
+def submit(
+    target: SageMaker,
+    settings: Settings,
+    how: tuple[bool, float | None, str | None],
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    name: str | None,
+) -> Run:
+    launch, shared = BatchLaunch(settings, far.origin_for(target), *how), SharedObjects(False)
+    ranks = (settings.num_processes or 0) * target._machines
+    packed = calls.pack(function, args, kwargs, shared, ranks or 2, in_background=True)
+    files: dict[str, Any] = {f"{CODE}/{n}": data for n, data in code.collect(settings).items()}
+    files[LAUNCH] = pickle.dumps(replace(launch, contents_at=packed.payload.contents_at))
+    files[PAYLOAD] = mmap.mmap(packed.payload.file.fileno(), 0, access=mmap.ACCESS_READ)
+    order = {
+        "environment": launch.origin.state.environment,
+        "versions": versions.ours(),
+        "with_shell": sources.ipython_shell() is not None,
+    }
+    given = described.variables(packed.used) | described.arguments(function, args, kwargs)
+    description = Description(submitting.name_of(function), ranks, target._label, given, how[0])
+    names = submitting.default_names(function) if name is None else [name]
+    made, lock = agents.create(description, names)
+    try:
+        torch = ".".join(versions.ours()["libraries"]["torch"].split(".")[:2])
+        with far.watched() as watcher:
+            watcher.status("Uploading the job.")
+            watcher.tick()
+            job = target._submit(order, files, (torch, "py{}{}".format(*sys.version_info)))
+    except BaseException:
+        made.remove()
+        raise
+    surface.current().note(f"Submitted SageMaker job {job.name}, as the run {made.name!r}.")
+    references.remember(made, shared)
+    mirrors.start(
+        made, lock, {"kind": "sagemaker", "job": job.fields, "machines": target._machines}
+    )
+    return Run(made)
+
+
+def await_result(run: Run) -> Any:
+    """As a launch in the foreground: an interrupt stops the job, and no folder is left."""
+    try:
+        watching.follow(run._folder, records=True)
+    except KeyboardInterrupt:
+        mirrors.stop_training_job(run._folder)
+        raise reports.interruption(
+            f"SageMaker is stopping the job. `nbaccel.attach({run.name!r})` has what it leaves."
+        ) from None
+    try:
+        result = run.result()
+    except NbaccelError:
+        run.delete()
+        raise
+    run.delete()
+    return result
