@@ -7,7 +7,7 @@ from importlib.metadata import version
 
 import torch
 
-from benchmarks import background, cells, faults, growth, launching, training
+from benchmarks import background, cells, clusters, faults, growth, launching, training
 
 SUITES = {
     "relaunch": launching.relaunch,
@@ -17,6 +17,8 @@ SUITES = {
     "import": launching.importing,
     "cell": cells.empty_cell,
     "background": background.background,
+    "ssh": clusters.relaunch,
+    "scale": clusters.scale,
     "epoch": training.epoch,
     "transformer": training.transformer,
     "checkpoint": training.checkpoint,

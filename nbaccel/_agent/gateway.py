@@ -12,6 +12,7 @@ from nbaccel._agent.arrival import take_stdio
 from nbaccel._driver.background.run import Run
 from nbaccel._ipc.channel import Channel
 from nbaccel._remote.links import TICK
+from nbaccel._remote.reducers import FROM_RANKS
 from nbaccel._remote.stream import Stream
 from nbaccel._runs import folder, sockets
 from nbaccel._runs.folder import RunFolder, State
@@ -26,7 +27,7 @@ _READ_BYTES = 1 << 20
 def main(path: str, position: int, patience: float) -> NoReturn:
     """`position` is how much of the journal the kernel has."""
     try:
-        stream = Stream(*take_stdio(), patience, on_end=lambda: os._exit(0))
+        stream = Stream(*take_stdio(), patience, reducers=FROM_RANKS, on_end=lambda: os._exit(0))
         run = None
         try:
             run = folder.read(Path(path))

@@ -22,7 +22,7 @@ from nbaccel._ipc import descriptors
 from nbaccel._ipc.channel import Channel
 from nbaccel._ipc.descriptors import Descriptor
 from nbaccel._protocol.setup import Placement
-from nbaccel._remote import code, messages
+from nbaccel._remote import code, messages, reducers
 from nbaccel._remote.links import STARTING_SECONDS, TICK
 from nbaccel._remote.messages import Answer, News, Offer, Start
 from nbaccel._remote.stream import Stream
@@ -31,8 +31,7 @@ from nbaccel._rendezvous.store import Address, Meeting
 from nbaccel._runs import folder, tunnel
 from nbaccel._runs.claims import Demand
 from nbaccel._runs.requests import Assignment
-from nbaccel._runtime import logs, sources
-from nbaccel._runtime.sources import Frame
+from nbaccel._runtime import logs
 from nbaccel._serialization import inventory
 from nbaccel._targets.joined import Gathering, Joined, introduce
 from nbaccel._worker import shell
@@ -44,11 +43,6 @@ _IDLE_SECONDS = 900.0
 _MOST_UNSENT = 200
 """Lists of messages. A kernel reads none between cells, and then ranks that print must wait."""
 _REACHING_SECONDS = 8.0
-
-
-def portable(frame: Frame) -> tuple[type, tuple[str, int, str, str]]:
-    """The reducer for a frame that goes to a machine without these files."""
-    return Frame, (sources.library_name(frame.filename), frame.line, frame.function, frame.code)
 
 
 class Machine:
@@ -64,7 +58,7 @@ class Machine:
         self._store: object = None
         self._gathering: Gathering | None = None
         self._stream = Stream(
-            reading, writing, STARTING_SECONDS, reducers={Frame: portable}, on_end=self._end
+            reading, writing, STARTING_SECONDS, reducers=reducers.FROM_RANKS, on_end=self._end
         )
 
     def _end(self, status: int = 0) -> NoReturn:

@@ -1,6 +1,6 @@
 """Puts the ranks' output in one order, with what they have in common appearing once."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Generic, TypeVar
 
@@ -41,8 +41,11 @@ class Merger(Generic[Item]):
     ) -> None:
         self._queues: dict[int, _Queue[Item]] = {rank: _Queue() for rank in sorted(ranks)}
         self._deliver = deliver
+        self._holders: Counter[Hashable] = Counter()
+        """How many queues have each key."""
 
     def add(self, rank: int, key: Hashable, item: Item, now: float) -> None:
+        self._holders[key] += key not in self._queues[rank].keys
         self._queues[rank].push(now, key, item)
         while self._everywhere(key):
             self._deliver_next(self._oldest()[1])
@@ -60,7 +63,7 @@ class Merger(Generic[Item]):
                 yield from (item for _, key, item in queue.entries if key not in own.keys)
 
     def _everywhere(self, key: Hashable) -> bool:
-        return all(key in queue.keys for queue in self._queues.values())
+        return self._holders[key] == len(self._queues)
 
     def _oldest(self) -> tuple[float, int]:
         heads = [(q.entries[0][0], rank) for rank, q in self._queues.items() if q.entries]
@@ -78,4 +81,7 @@ class Merger(Generic[Item]):
     def _deliver_heads(self, key: Hashable) -> None:
         ranks = [r for r, q in self._queues.items() if q.entries and q.entries[0][1] == key]
         items = [self._queues[rank].pop() for rank in ranks]
+        self._holders[key] -= sum(key not in self._queues[rank].keys for rank in ranks)
+        if not self._holders[key]:
+            del self._holders[key]
         self._deliver(tuple(ranks), key, items[0])

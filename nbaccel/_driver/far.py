@@ -211,6 +211,8 @@ class FarGroup(WorkerGroup):
                 f"{links[0].name} has {offer.devices} GPUs, and gets {offer.ranks} of the ranks. "
                 "num_processes says how many each machine gets."
             )
+        if offer.device_type == "cpu" != plan.devices.type:
+            watcher.note(f"torch sees no GPU on {links[0].name}, so the ranks train on the CPU.")
         self.plan = replace(plan, devices=Devices(offer.device_type))
         store = messages.OpenStore(main_address(plan, offer), plan.settings.main_process_port or 0)
         [address] = machines.ask({links[0]: store}, watcher)
@@ -343,7 +345,9 @@ class FarLaunch(Launch):
             try:
                 yield cell
             except (NbaccelError, KeyboardInterrupt) as error:
-                raise group.ending(error) or error from None
+                if ending := group.ending(error):
+                    raise ending from None
+                raise
             was_cut_short = any(getattr(s.outcome, "interrupted", False) for s in group.states)
             if was_cut_short and (ending := group.ending(None)):
                 is_last = group.plan.restarts == group.plan.settings.max_restarts

@@ -34,13 +34,16 @@ def can_progress(queues: Mapping[int, Queue]) -> bool:
         twin = _twin(call, queues[member].pending or ())
         return twin is None or (twin.launch in heads[member] and _agree(call, twin))
 
+    judged: dict[object, bool] = {}
+
+    def all_have_arrived(call: Operation) -> bool:
+        """Judged once, and not for each member."""
+        if (key := (call.channel, call.number, call.kind, call.size)) not in judged:
+            judged[key] = all(has_arrived(member, call) for member in call.channel.members)
+        return judged[key]
+
     return any(
-        all(
-            has_arrived(member, call)
-            for call in queue.pending or ()
-            if call.launch == launch
-            for member in call.channel.members
-        )
+        all(all_have_arrived(call) for call in queue.pending or () if call.launch == launch)
         for rank, queue in queues.items()
         for launch in heads[rank]
     )
@@ -50,7 +53,8 @@ def _heads(pending: Sequence[Operation], in_order: bool) -> set[int]:
     """The launches that nothing is known to be ahead of."""
     first: dict[object, int] = {}
     for call in pending:
-        line = (call.channel.group, frozenset(call.channel.members), call.channel.is_p2p)
+        pair = frozenset(call.channel.members) if call.channel.is_p2p else None
+        line = (call.channel.group, pair) if pair else call.channel
         first.setdefault(None if in_order else line, call.launch)
     return set(first.values())
 

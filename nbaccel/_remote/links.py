@@ -29,7 +29,7 @@ STARTING_SECONDS = 300.0
 _GREETING_SECONDS = 120.0
 _AT_ONCE = 8
 """sshd begins to refuse connections once ten have not logged in yet."""
-_CACHE_SHARE = 8
+CACHE_SHARE = 8
 """A machine keeps payloads in up to an eighth of its memory."""
 
 
@@ -166,6 +166,7 @@ class _Attempt:
     def advance(self) -> dict[str, Any] | None:
         """What the machine has said of itself, once it has."""
         with socket.socket(fileno=os.dup(self.command.line.fileno())) as line:
+            line.setblocking(True)  # whatever `socket.setdefaulttimeout` was told
             with suppress(OSError):
                 self._unsent = self._unsent[line.send(self._unsent, socket.MSG_DONTWAIT) :]
             try:
@@ -232,7 +233,7 @@ def _link(attempt: _Attempt, facts: versions.Facts) -> Link:
     line = attempt.command.line
     with suppress(OSError):  # The stream will say so.
         os.write(line.fileno(), greeting.GO_ON)
-    stream = Stream(line, line, STARTING_SECONDS, facts["memory"] // _CACHE_SHARE)
+    stream = Stream(line, line, STARTING_SECONDS, facts["memory"] // CACHE_SHARE)
     return Link(attempt.route.name, stream, attempt.command)
 
 

@@ -27,6 +27,9 @@ class Channel:
     """Global ranks. For sends, the sender and then the receiver."""
     is_p2p: bool = False
 
+    def __hash__(self) -> int:
+        return hash((self.group, self.members[:2], self.is_p2p))  # There may be thousands.
+
 
 Calls = Mapping[Channel, int]
 """How many calls a rank has made on each channel, finished or not."""

@@ -13,6 +13,8 @@ from nbaccel.errors import ConfigError, NbaccelError
 Env = Mapping[str, object] | Iterable[str] | None
 PathLike = str | os.PathLike[str]
 
+_OUR_SWITCHES = ("NBACCEL_LOG", "NBACCEL_DEADLOCK_DETECTION")
+
 
 class Target:
     """What `on=` takes."""
@@ -41,7 +43,8 @@ class Target:
         for name, value in self._env.items():
             if value is None and name not in here:
                 raise ConfigError(f"env names {name}, which is not set in this kernel.")
-        return {n: here[n] if v is None else str(v) for n, v in self._env.items()}
+        ours = {name: here[name] for name in _OUR_SWITCHES if name in here}
+        return ours | {n: here[n] if v is None else str(v) for n, v in self._env.items()}
 
 
 @dataclass(frozen=True)

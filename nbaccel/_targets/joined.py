@@ -11,6 +11,8 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 
+import psutil
+
 from nbaccel._ipc.descriptors import Descriptor
 from nbaccel._remote import links, machines
 from nbaccel._remote.links import STARTING_SECONDS, Link, Startup, Watcher
@@ -102,7 +104,8 @@ class Joined(LiveTarget):
         return links.listed(list(self._lines))
 
     def _lease(self, startup: Startup, ranks_each: int = 1) -> Lease:
-        streams = {name: Stream(line, line, STARTING_SECONDS) for name, line in self._lines.items()}
+        room = psutil.virtual_memory().total // links.CACHE_SHARE
+        streams = {n: Stream(line, line, STARTING_SECONDS, room) for n, line in self._lines.items()}
         return _Lease([Link(*each) for each in streams.items()], self._link_timeout)
 
 

@@ -146,7 +146,11 @@ class Slurm(LiveTarget):
 
     def _foresee(self, asked: int | None) -> tuple[int, str] | None:
         if self._allocation and not self._gpus:
-            return None if asked is None else (asked, "cpu")
+            return (
+                None
+                if asked is None
+                else (asked, "cuda" if "SLURM_GPUS_ON_NODE" in os.environ else "cpu")
+            )
         return asked or self._gpus or 1, "cuda" if self._gpus else "cpu"
 
     def _lease(self, startup: Startup, ranks_each: int = 1) -> Lease:

@@ -23,7 +23,10 @@ class Abroad:
     """A scheduler sends it to every process as a warning, which the supervisor acts on."""
 
     def take(self, serve: Callable[[int, Topology, torch.device], None], /) -> None:
-        sys.path[:0] = [self.code, os.getcwd()]
+        # Where IPython has the notebook's folder: after Python's own modules, before the installed.
+        installed = (n for n, each in enumerate(sys.path) if each.endswith("-packages"))
+        place = next(installed, 0)
+        sys.path[place:place] = [self.code, os.getcwd()]
         if self.survives_sigterm:
             signal.signal(signal.SIGTERM, lambda *_: None)
             os.register_at_fork(

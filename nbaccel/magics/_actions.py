@@ -36,8 +36,10 @@ def run_cell(shell: Any, options: Namespace, line: str, body: str) -> None:
 
 def _announce(verb: str, session: Session, is_asked: bool) -> None:
     text, before = f"{verb}: {_status.heading(session)}", _control.last_ranks
-    if not is_asked and _control.last_on and not session.plan.is_remote:
-        text += f" These are on this machine. The last were started with `--on {_control.last_on}`."
+    if not is_asked and _control.were_remote and not session.plan.is_remote:
+        text += (
+            " They are on this machine, unlike the last ones. `%nbaccel restart --on` moves them."
+        )
     elif not is_asked and before not in (None, session.plan.per_machine):
         text += f" For {before}, as before, run `%nbaccel restart -n {before}`."
     surface.current().note(text)

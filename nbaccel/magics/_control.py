@@ -16,7 +16,7 @@ from nbaccel._host import plan
 from nbaccel._job import reports
 from nbaccel._serialization.shared_objects import SharedObjects
 from nbaccel._targets.base import LiveTarget
-from nbaccel.errors import ConfigError, RankError
+from nbaccel.errors import ConfigError, MachineError, RankError
 from nbaccel.magics import _completion
 from nbaccel.magics._session import Session
 from nbaccel.magics._sharing import names
@@ -28,14 +28,14 @@ in_cell = False
 """Whether the ranks are running a cell, which keeps the kernel from hearing the widget."""
 last_ranks: int | None = None
 """How many ranks were last stopped."""
-last_on: str | None = None
-"""What `--on` named when ranks were last started."""
+were_remote = False
+"""Whether those were on other machines."""
 watchers: list[Callable[[], None]] = []
 """Each is called when ranks have started or stopped, and when they begin or end a cell."""
 
 
 class On(NamedTuple):
-    """What `--on` names."""
+    """What `--on` names. As for the launcher, a target of `None` is this machine."""
 
     variable: str
     target: object
@@ -120,14 +120,11 @@ def ensure(
     on: On | None = None,
 ) -> Session:
     """The running session, which must agree with what is asked, or else a new one."""
-    global last_on
     wanted = arguments.settings(ranks, mixed_precision=mixed_precision)
     if _session is None:
-        session = _adopt(shell, _start(shell, _plan(wanted, on and _given(on)), keep))
-        last_on = on.variable if on else last_on
-        return session
+        return _adopt(shell, _start(shell, _plan(wanted, on and on.target), keep))
     now = _session.plan
-    if on is not None and _given(on) != _target_of(_session):
+    if on is not None and on.target != _target_of(_session):
         _refuse(f"The running ranks are on {now.where}", f"--on {on.variable}")
     if keep is not None and keep != _session.name:
         how = "end with the kernel" if _session.name is None else f"are kept as {_session.name!r}"
@@ -141,12 +138,6 @@ def ensure(
             f"--mixed-precision {wanted.mixed_precision}",
         )
     return _session
-
-
-def _given(on: On) -> object:
-    if on.target is None:
-        raise ConfigError(f"--on names `{on.variable}`, which is None. Leave --on out.")
-    return on.target
 
 
 def _refuse(fact: str, option: str) -> None:
@@ -164,8 +155,7 @@ def restart(
     on: On | None = None,
 ) -> Session:
     """What is not asked for stays as it was, unless the widget or the config has changed it."""
-    global last_on
-    target = _given(on) if on else _target_of(_session) if _session else None
+    target = on.target if on else _target_of(_session) if _session else None
     if keep is not None and not (_session and _session.name == keep):
         kept.require_free(keep)
     if _session is not None:
@@ -179,7 +169,7 @@ def restart(
     wanted = _plan(arguments.settings(ranks, mixed_precision=mixed_precision), target)
     try:
         new = None if _session is None else _try_beside(_session, shell, wanted)
-    except (ConfigError, RankError) as error:
+    except (ConfigError, MachineError, RankError) as error:
         raise reports.extend(error, "The running ranks were left as they are.") from None
     try:
         if new is not None and keep is not None:
@@ -190,7 +180,6 @@ def restart(
         if new is not None:
             new.group.close()
         raise
-    last_on = on.variable if on else last_on
     return _adopt(shell, new or _start(shell, wanted, keep))
 
 
@@ -226,11 +215,11 @@ def _try_beside(old: Session, shell: Any, wanted: plan.Plan) -> Session | None:
 
 def stop() -> str:
     """Returns what to tell the user."""
-    global _session, last_ranks
+    global _session, last_ranks, were_remote
     ending, _session = _session, None
     if ending is None:
         return "No ranks are running."
-    last_ranks = ending.plan.per_machine
+    last_ranks, were_remote = ending.plan.per_machine, ending.plan.is_remote
     try:
         ending.stop()
     finally:

@@ -13,8 +13,9 @@ from nbaccel._runs.clients import Client
 from nbaccel._runs.folder import RunFolder
 from nbaccel._runs.outcome import Outcome
 from nbaccel._runs.requests import Follow, Halt
-from nbaccel._runtime.events import Output
+from nbaccel._runtime.events import Note, Output
 from nbaccel._targets.sagemaker import JobStatus, TrainingJob
+from nbaccel.errors import MachineError
 
 _LONGEST_POLL = 5.0
 _NO_CONNECTIONS = (
@@ -61,7 +62,13 @@ class SageMakerMirror(Mirror):
     def _read_log(self) -> None:
         path = self._folder.path / "log-cursors.json"
         cursors = json.loads(path.read_bytes()) if path.exists() else {}
-        if lines := list(self._job.read_log(cursors)):
+        try:
+            lines = list(self._job.read_log(cursors))
+        except MachineError as error:  # The result can be had without the right to read logs.
+            self._journal.add(0, Note(f"The job's log cannot be read. {error}"))
+            self._journal.flush(everything=True)
+            return
+        if lines:
             for line in lines:
                 self._journal.add(0, Output("stdout", line.removesuffix("\n") + "\n"))
             self._journal.flush(everything=True)

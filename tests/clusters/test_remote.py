@@ -1,0 +1,215 @@
+"""The parts of a launch on other machines that need no other machine."""
+
+import os
+import pickle
+import socket
+import sys
+import time
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import nbaccel
+from nbaccel._config.settings import Settings
+from nbaccel._ipc import descriptors
+from nbaccel._protocol.messages import Failed, Snapshot
+from nbaccel._remote import code, reducers, versions
+from nbaccel._remote.machines import Clock
+from nbaccel._remote.stream import Stream
+from nbaccel._runtime.flight_recorder import Channel
+from nbaccel._runtime.topology import name_ranks, naming
+from nbaccel._serialization import unpacking
+from nbaccel._serialization.packing import ToKernel
+from nbaccel._serialization.shared_objects import SharedObjects
+from nbaccel._targets import joined, slurm
+from nbaccel.errors import ConfigError
+
+MEGABYTE = 1 << 20
+
+
+@pytest.fixture
+def send():
+    """Passes a value over a stream that keeps 10 MiB. Gives the new megabytes that it took."""
+    one, other = descriptors.socket_pair()
+    near, far = Stream(one, one, 60, room=10 * MEGABYTE), Stream(other, other, 60)
+
+    def send(*values):
+        packer = ToKernel(SharedObjects())
+        packer.add("value", values)
+        payload = packer.finish()
+        near.send([payload, payload])
+        first, second = far.receive()
+        assert first.file is second.file
+        arrived, _ = unpacking.in_kernel(first, SharedObjects(), "value")
+        for ours, theirs in zip(values, arrived, strict=True):
+            assert torch.equal(ours, theirs) if torch.is_tensor(ours) else ours == theirs
+        return round(near.transfers.pop().total / MEGABYTE) if near.transfers else 0
+
+    yield send
+    near.close()
+
+
+def megabytes(count):
+    return torch.randint(256, (count * MEGABYTE,), dtype=torch.uint8)
+
+
+def test_a_value_is_not_sent_again_wherever_it_lies_in_a_payload(send):
+    tensor, blob = megabytes(3), os.urandom(2 * MEGABYTE)
+    assert send(tensor, blob) == 5
+    assert send("a longer start", blob, torch.ones(7), tensor) == 0
+    assert send("something small") == 0
+    assert send(tensor, megabytes(2)) == 2
+
+
+def test_the_other_end_keeps_only_what_it_has_room_for(send):
+    first, second, third, huge = map(megabytes, (4, 4, 4, 11))
+    assert [send(each) for each in (first, second, first, third)] == [4, 4, 0, 4]
+    assert [send(each) for each in (huge, huge, first, second)] == [11, 11, 0, 4]
+
+
+def test_a_stream_is_kept_open_by_heartbeats_and_ends_without_them():
+    (one, other), (lonely, _mute) = descriptors.socket_pair(), descriptors.socket_pair()
+    near, far, unheard = Stream(one, one, 3), Stream(other, other, 3), Stream(lonely, lonely, 4)
+    with pytest.raises(EOFError):
+        unheard.receive()
+    near.send("still here")
+    assert (far.receive(), unheard.went_silent) == ("still here", True)
+    near.close()
+    with pytest.raises(EOFError):
+        far.receive()
+    assert not far.went_silent
+
+
+def test_only_a_machine_with_the_secret_is_admitted():
+    gathering = joined.Gathering("127.0.0.1", 0, b"secret")
+    address = ("127.0.0.1", gathering.port)
+    with socket.create_connection(address):  # One that says nothing holds nobody up.
+        with pytest.raises(ConnectionError):
+            joined.introduce(socket.create_connection(address), b"another", 1)
+        ours = joined.introduce(socket.create_connection(address), b"secret", 2)
+        [theirs] = gathering.close()
+    os.write(ours.fileno(), b"hello")
+    assert os.read(theirs.fileno(), 5) == b"hello"
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(address)
+
+
+@pytest.mark.parametrize("difference", [-1e6, 0, 5e4])
+def test_times_are_brought_to_our_clock_and_a_late_message_keeps_its_age(difference):
+    clock, now = Clock(), time.monotonic()
+    clock.observe(now + difference, now + 0.01)
+    clock.observe(now + 1 + difference, now + 6)
+    failed = Failed(now + difference, "", "", (), {})
+    seen = clock.translate(Snapshot((), time=now + 1 + difference, handling=failed))
+    assert (seen.time - now, seen.handling.time - now) == pytest.approx((1, 0), abs=0.02)
+
+
+@given(st.lists(st.integers(0, 9), min_size=1), st.booleans())
+def test_a_groups_members_survive_being_shortened(members, is_p2p):
+    channel = Channel("group", tuple(members), is_p2p)
+    rebuild, arguments = reducers.FROM_RANKS[Channel](channel)
+    assert rebuild(*arguments) == channel
+
+
+def test_a_large_group_takes_no_more_bytes_than_a_small_one():
+    reduced = (reducers.FROM_RANKS[Channel](Channel("0", tuple(range(n)))) for n in (256, 4096))
+    assert len({len(pickle.dumps(each)) for each in reduced}) == 1
+
+
+def test_ranks_are_named_with_their_machines():
+    with naming({rank: f"gpu{rank // 2}" for rank in range(10)}):
+        assert name_ranks([1, 2, 3]) == "rank 1 on gpu0 and ranks 2-3 on gpu1"
+        assert name_ranks(range(10)) == "ranks 0-9 on gpu0 and 4 more machines"
+    assert name_ranks([1]) == "rank 1"
+
+
+def test_the_files_that_travel_are_those_that_can_be_imported(tmp_path, monkeypatch):
+    wanted = {"tool.py", "pack/__init__.py", "pack/a/b.py", "pack/c.yaml", "src/model.py"}
+    left = {".env", "notes.txt", "my-script.py", "data/x.json", "pack/w.pt", "env/bin/a.py"}
+    for name in {*wanted, *left, "env/pyvenv.cfg", "env/site.py", "ds.json"}:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(name)
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    monkeypatch.setattr(code.inventory.take(), "own", {})
+    settings = Settings(deepspeed_config={"deepspeed_config_file": str(tmp_path / "ds.json")})
+    code.write(there := tmp_path / ".there", before := code.collect(settings))
+    assert {name for name in before if name[0] != "."} == wanted
+    with open(
+        code.with_files_in(there, settings).deepspeed_config["deepspeed_config_file"]
+    ) as file:
+        assert file.read() == "ds.json"
+    (tmp_path / "src/model.py").unlink()
+    code.write(there, code.changes(before, code.collect(settings)))
+    assert not (there / "src").exists()
+
+
+@pytest.mark.parametrize(
+    ("changes", "advice"),
+    [
+        ({"python": "3.6"}, "It has Python 3.6, and the kernel has 3."),
+        ({"torch": "1.2.0"}, "ssh gpu1 '~/python -m pip install torch==2."),
+        ({"tblib": None}, "It has no tblib."),
+        ({"nbaccel": None}, "It has no nbaccel."),
+        ({"torch": torch.__version__.partition("+")[0] + "+cu999", "tqdm": "1.0"}, None),
+    ],
+)
+def test_a_mismatch_names_what_mends_it(changes, advice):
+    ours = versions.ours()
+    theirs = {**ours, **changes, "libraries": ours["libraries"] | changes}
+    found = versions.obstacles(theirs, versions.Remedy("~/python", ["ssh", "gpu1"]))
+    assert [advice in each for each in found] == [True] * bool(advice)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        ("SSH([])", "at least one machine"),
+        ("SSH('-oProxyCommand=x')", "not a host's name"),
+        ("SSH('a b')", "not a host's name"),
+        ("SSH(['a', 'a'])", "has a twice"),
+        ("SSH(5)", "one line of text"),
+        ("SSH('a', ssh_config='/nowhere')", "no such file"),
+        ("SSH('a', env=['A=secret'])", r"'A=\.\.\.', which is not a variable's name"),
+        ("SSH('a', env={'A': []})", "text or a number"),
+        ("SSH('a', link_timeout=0)", "3 seconds or more"),
+        ("Slurm(nodes=0)", "whole number"),
+        ("Slurm(partition='a\\n#SBATCH --x')", "one line of text"),
+        ("Slurm(array='1-3')", "--array cannot be given"),
+        ("Slurm(setup=[1])", "lines of bash"),
+        ("SageMaker('r', 'ml', output_path='/tmp')", "s3://"),
+        ("SageMaker('r', 'ml', instances=2)", "no argument instances"),
+        ("notebook_launcher(print, on='gpu1')", "takes a target"),
+        ("notebook_launcher(print, num_nodes=2, on=SSH('a'))", "Leave out num_nodes"),
+        ("notebook_launcher(print, on=SSH('a', env=['NOT_SET']))", "NOT_SET, which is not set"),
+    ],
+)
+def test_bad_arguments_are_refused_before_anything_starts(call, message, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    names = ("SSH", "Slurm", "SageMaker", "notebook_launcher")
+    with pytest.raises(ConfigError, match=message):
+        eval(call, {name: getattr(nbaccel, name) for name in names})
+
+
+@pytest.mark.parametrize(
+    ("options", "ranks"),
+    [
+        ({}, 1),
+        ({"gpus_per_node": 4}, 4),
+        ({"gpus_per_node": "a100:2"}, 2),
+        ({"gres": "gpu:v100:3,tmp:100"}, 3),
+        ({"gpus": 8}, 4),
+    ],
+)
+def test_each_gpu_of_a_slurm_node_gets_a_rank(options, ranks, monkeypatch):
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+    assert nbaccel.Slurm(nodes=2, **options)._foresee(None)[0] == ranks
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [("0:59", 59), ("1:00:00", 3600), ("2-00:01:00", 172_860), ("UNLIMITED", float("inf"))],
+)
+def test_squeues_durations_are_read(text, seconds):
+    assert slurm._seconds(text) == seconds
