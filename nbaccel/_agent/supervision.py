@@ -24,6 +24,7 @@ from nbaccel._runs.clients import Client, Listener
 from nbaccel._runs.journal import Restart
 from nbaccel._runs.outcome import Error, Outcome
 from nbaccel._runs.requests import Answer, Assignment, Collect, Follow, Halt, Stacks, Visit
+from nbaccel._runtime.topology import naming
 from nbaccel._serialization.shared_objects import SharedObjects
 from nbaccel._worker.call import Returned
 from nbaccel.errors import NbaccelError
@@ -184,7 +185,8 @@ class Supervisor:
 
 def _send_stacks(group: RankGroup, client: Client) -> Steps[None]:
     places = yield from group.locate(group.states)
-    client.send(Outcome("finished", notes=[reports.stacks(places)]))
+    with naming(group.machines):
+        client.send(Outcome("finished", notes=[reports.stacks(places)]))
 
 
 def _never_started() -> Outcome:

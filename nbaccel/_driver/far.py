@@ -289,6 +289,9 @@ class FarGroup(WorkerGroup):
         return explained
 
     def abandon(self, grace: float = 0) -> Steps[None]:
+        for link in self.host.links:
+            if link.stream.is_transferring:  # Nothing would reach its ranks until that had ended.
+                link.close()
         notice = self.notice() if self.was_warned else None
         return super().abandon(max(grace, notice.seconds if notice else 0))
 

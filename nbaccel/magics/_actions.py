@@ -8,6 +8,7 @@ from IPython.core.error import UsageError
 from IPython.display import display
 
 from nbaccel._display import surface
+from nbaccel._runtime.topology import naming
 from nbaccel.magics import _control, _options, _script, _status
 from nbaccel.magics._code import Code
 from nbaccel.magics._session import Session
@@ -124,7 +125,8 @@ def run(_shell: Any, options: Namespace) -> None:
 
 
 def stacks(_shell: Any, _: Namespace) -> None:
-    print(_control.require().stacks())
+    with naming((session := _control.require()).group.machines):
+        print(session.stacks())
 
 
 def debug(_shell: Any, options: Namespace) -> None:
