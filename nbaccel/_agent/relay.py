@@ -88,7 +88,7 @@ class Relay:
             deadline = time.monotonic() + _EARLY_SECONDS
             while not (early or self._is_halted) and time.monotonic() < deadline:
                 early += [(c, r) for c, r in self._listener.receive(_TICK) if isinstance(r, Attach)]
-            for client, _ in early:
+            for client, _ in () if self._is_halted else early:
                 client.send(Returned(error))
                 client.close()
                 client.sender.join(_EARLY_SECONDS)

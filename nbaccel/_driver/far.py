@@ -14,7 +14,7 @@ from nbaccel._driver.launch import Attend, Launch
 from nbaccel._driver.workers import WorkerGroup
 from nbaccel._host import plan as local_plan
 from nbaccel._host.plan import Origin, Plan
-from nbaccel._job import diagnosis
+from nbaccel._job import diagnosis, reports
 from nbaccel._job.events import FromRank
 from nbaccel._job.group import RankGroup, Steps
 from nbaccel._job.pause import Pause
@@ -50,8 +50,11 @@ def watched() -> Iterator[Watcher]:
     view = View([0])
     try:
         yield view
-    except BaseException as error:
-        view.close(True, isinstance(error, KeyboardInterrupt))
+    except KeyboardInterrupt:
+        view.close(interrupted=True)
+        raise reports.interruption("the ranks had not started.") from None
+    except BaseException:
+        view.close(failed=True)
         raise
     view.close()
 

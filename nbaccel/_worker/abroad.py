@@ -3,7 +3,9 @@
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -29,7 +31,25 @@ class Abroad:
         sys.path[place:place] = [self.code, os.getcwd()]
         if self.survives_sigterm:
             signal.signal(signal.SIGTERM, lambda *_: None)
-            os.register_at_fork(
-                after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            )
+            os.register_at_fork(after_in_child=_hear_only_the_rank)
         self.placement.take(serve)
+
+
+def _hear_only_the_rank() -> None:
+    """In a DataLoader's worker, whose death would keep the ranks from the step at which they save.
+
+    torch installs its own handler there, so the signal is blocked, and a thread asks who sent it.
+    """
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+    def listen() -> None:
+        while True:
+            sender = signal.sigwaitinfo([signal.SIGTERM]).si_pid
+            with suppress(OSError):
+                if sender and os.getsid(sender) == os.getsid(0):
+                    break
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+        signal.raise_signal(signal.SIGTERM)
+
+    threading.Thread(target=listen, name="nbaccel SIGTERM", daemon=True).start()

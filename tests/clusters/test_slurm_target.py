@@ -18,6 +18,8 @@ from tests.support.kernel import Kernel, wait_until
 pytestmark = pytest.mark.integration
 
 RESUMING = """
+import multiprocessing
+
 def resuming(steps, trigger):
     accelerator = Accelerator()
     model, optimizer, _ = accelerator.prepare(*build(6))
@@ -26,8 +28,10 @@ def resuming(steps, trigger):
     if not is_first:
         accelerator.load_state(trigger)
         done = torch.load(f"{trigger}.done")
+    with multiprocessing.get_context("fork").Pool(1) as pool:  # It ends its process by SIGTERM.
+        pool.apply_async(time.sleep, (999,))
     try:
-        while done[0] < steps:
+        for _ in DataLoader(range(done[0], steps), num_workers=1):
             optimizer.zero_grad()
             accelerator.backward(nn.functional.mse_loss(model(x), y))
             done[0] += 1
@@ -105,12 +109,16 @@ def test_training_matches_one_process_and_options_stay_text(kernel, run):
     await_empty_queue(run)
 
 
-def test_a_pending_job_says_why_and_an_interrupt_cancels_it(kernel, run):
-    cell = kernel.start("notebook_launcher(print, on=on(begin='now+1hour'))")
+@pytest.mark.parametrize(
+    "launch", ["notebook_launcher(print, on=late)", "%nbaccel start --on late --keep late"]
+)
+def test_a_pending_job_says_why_and_an_interrupt_cancels_it(kernel, run, launch):
+    cell = kernel.start(f"late = on(begin='now+1hour')\n{launch}")
     kernel.follow(cell, until=lambda cell: "is pending (BeginTime)" in cell.text)
     assert run("squeue --noheader --format=%i") == job_of(cell)
     kernel.interrupt()
-    assert kernel.follow(cell).error["ename"] == "KeyboardInterrupt"
+    ending = kernel.follow(cell, seconds=30).traceback
+    assert ending == "KeyboardInterrupt: the ranks had not started."
     await_empty_queue(run)
 
 
