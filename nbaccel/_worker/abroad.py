@@ -31,17 +31,29 @@ class Abroad:
         sys.path[place:place] = [self.code, os.getcwd()]
         if self.survives_sigterm:
             signal.signal(signal.SIGTERM, lambda *_: None)
-            os.register_at_fork(after_in_child=_hear_only_the_rank)
+            os.register_at_fork(
+                before=_block, after_in_parent=_restore, after_in_child=_hear_only_the_rank
+            )
         self.placement.take(serve)
+
+
+_forking = threading.local()
+
+
+def _block() -> None:
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+
+def _restore() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
 
 
 def _hear_only_the_rank() -> None:
     """In a DataLoader's worker, whose death would keep the ranks from the step at which they save.
 
-    torch installs its own handler there, so the signal is blocked, and a thread asks who sent it.
+    torch installs its own handler there, so the signal stays blocked, and a thread asks who sent it.
     """
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 
     def listen() -> None:
         while True:

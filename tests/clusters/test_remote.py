@@ -8,10 +8,12 @@ import time
 
 import pytest
 import torch
+from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
 import nbaccel
+from nbaccel._cli.main import main
 from nbaccel._config.settings import Settings
 from nbaccel._ipc import descriptors
 from nbaccel._protocol.messages import Failed, Snapshot
@@ -213,3 +215,20 @@ def test_each_gpu_of_a_slurm_node_gets_a_rank(options, ranks, monkeypatch):
 )
 def test_squeues_durations_are_read(text, seconds):
     assert slurm._seconds(text) == seconds
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ("", "iam_role_name is missing"),
+        ("iam_role_name: r\ndistributed_type: MODEL_PARALLEL", "MODEL_PARALLEL"),
+        ("iam_role_name: r\nadditional_args: {debugger: 1}", "debugger"),
+        ("iam_role_name: r\nsagemaker_inputs_file: nowhere.tsv", "nowhere.tsv cannot be read"),
+    ],
+)
+def test_a_sagemaker_file_that_cannot_be_honoured_is_refused(more, message, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "boto3", None)  # Nothing may get as far as AWS.
+    file = tmp_path / "aws.yaml"
+    file.write_text(f"compute_environment: AMAZON_SAGEMAKER\nec2_instance_type: ml\n{more}")
+    ended = CliRunner().invoke(main, ["launch", "--config_file", str(file), __file__])
+    assert ended.exit_code == 1 and message in ended.output
