@@ -51,7 +51,7 @@ def _restore() -> None:
 def _hear_only_the_rank() -> None:
     """In a DataLoader's worker, whose death would keep the ranks from the step at which they save.
 
-    torch installs its own handler there, so the signal stays blocked, and a thread asks who sent it.
+    torch has its own handler there, so the signal stays blocked, and a thread sees its sender.
     """
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
 

@@ -25,7 +25,7 @@ def train(batch_size, epochs):
 def test_arguments_are_accelerates_in_its_order():
     ours = list(inspect.signature(nbaccel.notebook_launcher).parameters)
     theirs = list(inspect.signature(accelerate.notebook_launcher).parameters)
-    assert ours == [*theirs, "kwargs", "results", "timeout", "background", "name"]
+    assert ours == [*theirs, "kwargs", "results", "timeout", "background", "name", "on"]
 
 
 @pytest.mark.parametrize(
