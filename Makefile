@@ -24,7 +24,7 @@ check: $(READY)
 
 integration: $(VENV)/.integration  ## Needs Chromium, SLURM, OpenSSH and micromamba: see .ci/run
 	.ci/xla-env
-	.ci/sagemaker-env
+	PIP=$(BIN)/pip .ci/sagemaker-env
 	$(BIN)/pytest -n 2 --dist loadgroup -m integration $(ARGS)
 	NBACCEL_TEST_KERNEL_PYTHON=$(CURDIR)/.venv-xla/bin/python \
 		$(BIN)/pytest -n 2 --dist loadgroup tests/magics tests/display -m 'not integration'
