@@ -286,7 +286,9 @@ def test_a_background_run_restarts_and_brings_its_result_here(kernel):
 def test_kept_ranks_outlive_their_link_and_their_kernel(kernels, machines):
     kernel = kernels[-1]
     kernel.run("%nbaccel start -n 1 --on far --keep yonder")
-    kernel.run("%%distributed\nmine = os.environ['MACHINE']")
+    kernel.run("big = torch.rand(2**22)")
+    cell = kernel.run("%%distributed\nmine = len(big) and os.environ['MACHINE']")
+    assert "Sending to gpu1: 100%" in cell.text
     cell = kernel.fail("%%distributed\ndist.recv(torch.ones(1), 1 - rank())")
     assert cell.error["ename"] == "DeadlockError" and "rank 1 on gpu2" in cell.traceback
     machines["gpu1"].relay.is_whole.clear()

@@ -4,9 +4,10 @@ import itertools
 import select
 
 from nbaccel._driver.background.mirror import Mirror
+from nbaccel._job.events import FromRank
 from nbaccel._remote import links
 from nbaccel._remote.links import TICK, Route, Startup
-from nbaccel._remote.machines import Clock
+from nbaccel._remote.machines import Bars, Clock
 from nbaccel._remote.stream import Stream
 from nbaccel._remote.versions import Remedy
 from nbaccel._runs import outcome
@@ -31,7 +32,7 @@ class SSHMirror(Mirror):
         self._clients: dict[int, Client] = {}
         self._clock = Clock()
         try:
-            self._store(self._relay(link.stream))
+            self._store(self._relay(link.stream, Bars([link])))
             link.stream.send(Stored())
             link.stream.flush(1)
             self._listener.close()
@@ -42,7 +43,7 @@ class SSHMirror(Mirror):
         finally:
             link.close()
 
-    def _relay(self, stream: Stream) -> Outcome:
+    def _relay(self, stream: Stream, bars: Bars) -> Outcome:
         numbers, counter = dict[Client, int](), itertools.count()
         while True:
             # A kernel reads nothing from kept ranks between cells, and then they must wait.
@@ -59,6 +60,8 @@ class SSHMirror(Mirror):
             for client in [each for each in numbers if not each.is_open]:
                 del self._clients[number := numbers.pop(client)]
                 stream.send(Closed(number))
+            for report, client in itertools.product(bars.reports(), numbers):
+                client.send([(0, report)] if self._folder.description.kept else FromRank(0, report))
             if not is_clogged and stream.ready():
                 if isinstance(message := stream.receive(), Outcome):
                     return message
