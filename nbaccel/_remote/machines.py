@@ -1,7 +1,7 @@
 """Other machines' ranks as one host, so that one job sees them all."""
 
-import itertools
 import math
+import os
 import select
 import time
 from collections import defaultdict
@@ -23,8 +23,6 @@ _DRIFT = 1e-3
 """The most by which two machines' clocks are taken to differ in speed."""
 _BAR_FROM = 1 << 23
 _BAR_SECONDS = 0.1
-
-_bar_numbers = itertools.count()
 
 
 def ask(requests: Mapping[Link, object], watcher: Watcher) -> list[Any]:
@@ -101,7 +99,7 @@ class Bars:
             while link.stream.transfers:
                 transfer = link.stream.transfers.popleft()
                 if transfer.total >= _BAR_FROM:
-                    bar = self._going.setdefault(transfer.is_outgoing, (next(_bar_numbers), []))
+                    bar = self._going.setdefault(transfer.is_outgoing, (_new_key(), []))
                     bar[1].append((link.name, transfer))
         is_due = now - self._looked > _BAR_SECONDS
         for is_outgoing, (number, parts) in list(self._going.items()):
@@ -124,6 +122,11 @@ class Bars:
                 unit_divisor=1024,
                 closed=done == total,
             )
+
+
+def _new_key() -> int:
+    """A cell may show the bars of several processes: the kernel's, and an agent's."""
+    return int.from_bytes(os.urandom(6), "big")
 
 
 class Clock:
