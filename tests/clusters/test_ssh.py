@@ -145,6 +145,7 @@ def test_a_large_value_goes_once_to_each_machine_until_it_changes(kernel, machin
         now = [each.relay.sent for each in machines.values()]
         return [round((b - a) / 2**20) for a, b in zip(before, now, strict=True)], cell.text
 
+    kernel.run("notebook_launcher(int, on=far)")  # The first also sends the user's modules.
     launch = "got = notebook_launcher(lambda {}: big.sum().item(), (), 2, on=far, results='all')"
     megabytes, text = sent(f"big = torch.randint(9, (2**22,))\n{launch.format('')}")
     assert megabytes == [32, 32] and "Sending to gpu1 and gpu2" in text
