@@ -10,6 +10,7 @@ from nbaccel._driver.background.submitting import map as map
 from nbaccel._targets.sagemaker import SageMaker as SageMaker
 from nbaccel._targets.slurm import Slurm as Slurm
 from nbaccel._targets.ssh import SSH as SSH
+from nbaccel._timing.report import report as report
 from nbaccel.accelerator import Accelerator as Accelerator
 from nbaccel.big_modeling import cpu_offload as cpu_offload
 from nbaccel.big_modeling import cpu_offload_with_hook as cpu_offload_with_hook

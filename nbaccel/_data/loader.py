@@ -1,17 +1,19 @@
 """The loader that `prepare` returns: it counts epochs, and can resume in the middle of one."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, suppress
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from nbaccel._data import divided, loops
+from nbaccel._data import divided, loops, rows
 from nbaccel._data.options import DataLoaderConfiguration
 from nbaccel._data.passes import Passes
 from nbaccel._data.reading import Reader
 from nbaccel._data.replay import Feed
 from nbaccel._runtime.communicator import Communicator
 from nbaccel._runtime.wrappers import Proxy
+from nbaccel._timing import stopwatch
 from nbaccel.errors import ConfigError
 
 
@@ -43,7 +45,9 @@ class PreparedLoader(Proxy, DataLoader[Any]):
         return self._iterate(loops.here().tick())
 
     def _iterate(self, opened: int) -> Iterator[Any]:
-        yield from self._passes.run(self._skip, opened)
+        with closing(self._passes.run(self._skip, opened)) as batches, suppress(StopIteration):
+            while True:
+                yield stopwatch.next_batch(next, batches, rows.size_of)
 
     @property
     def total_batch_size(self) -> int | None:

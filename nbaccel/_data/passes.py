@@ -2,7 +2,7 @@
 
 import enum
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
 from nbaccel._data import loops, order, randomness, replay
@@ -75,7 +75,7 @@ class Passes:
             if epoch > self._position.epoch:
                 self._phase, self._position, self._checkpoint = _Phase.BETWEEN, None, None
 
-    def run(self, skip: int | None, opened: int) -> Iterator[Any]:
+    def run(self, skip: int | None, opened: int) -> Generator[Any, None, None]:
         """One pass, without its first `skip` steps; by default, those of a loaded checkpoint."""
         self._epochs.find_followers()
         # Any other pass is the same at every epoch number, and one rank may take it alone.

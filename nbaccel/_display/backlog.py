@@ -10,7 +10,7 @@ from typing import Any
 
 from nbaccel._display.flood import CHARACTERS_PER_LINE, MESSAGE_COST
 from nbaccel._display.reports import Metrics, Progress
-from nbaccel._runtime.events import Display, Event, Note, Output
+from nbaccel._runtime.events import ClearOutput, Display, Event, Note, Output
 
 _LINES = 1200
 """Kept of all ranks together: a quarter from the start and the rest from the end."""
@@ -114,7 +114,7 @@ class Backlog:
             self._replace(0, event, number, event)
         elif isinstance(event, Display) and event.update:
             self._states[rank, event.display_id] = number, event
-        else:
+        elif isinstance(event, Output | Display | ClearOutput):
             if rank not in self._texts:
                 self._texts[rank] = _Ends(self._budget)
             self._texts[rank].add(number, event)

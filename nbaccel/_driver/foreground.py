@@ -18,6 +18,7 @@ from nbaccel._job.reports import DebuggerQuit
 from nbaccel._protocol.messages import Task
 from nbaccel._runtime import logs
 from nbaccel._runtime.events import Event
+from nbaccel._timing import report
 
 T = TypeVar("T")
 
@@ -95,6 +96,7 @@ class Foreground:
         if peers:
             peers.begin()
         number = next(self.group.job_numbers)
+        report.latest = self.group.timings = {}
         return Job(self.group, tasks, timeout, peers, patience, in_step=True, number=number)
 
     def follow(self, job: Job) -> dict[int, Any]:

@@ -25,6 +25,7 @@ from nbaccel._protocol.messages import (
 )
 from nbaccel._runtime.events import ClearOutput, Display, Event
 from nbaccel._serialization.shared_objects import SharedObjects
+from nbaccel._timing.stopwatch import Timing
 
 T = TypeVar("T")
 Steps = Generator[float, None, T]
@@ -53,6 +54,7 @@ class RankGroup:
         """How often the user has asked to stop."""
         self.events: list[JobEvent] = []
         """Those that nobody has taken yet."""
+        self.timings: dict[int, Timing] = {}
         self._probed = 0.0
         self._last_asker: tuple[RankState | None, float] = (None, 0.0)
 
@@ -87,6 +89,8 @@ class RankGroup:
                     self.send(self[rank], Drawn())
                 if isinstance(message, Request):
                     self.send(self[rank], Response(message.number, remote.respond(message.data)))
+                if isinstance(message, Timing):
+                    self.timings[rank] = message
                 if isinstance(message, Event):
                     self.events.append(FromRank(rank, message))
                 elif not isinstance(message, Snapshot):

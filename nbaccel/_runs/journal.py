@@ -13,6 +13,7 @@ from typing import Any
 from nbaccel._display.reports import BarKey, Metrics, Progress
 from nbaccel._runs import files
 from nbaccel._runtime.events import ClearOutput, Display, Event, Note, Output
+from nbaccel._timing.stopwatch import Timing
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ _KINDS: dict[str, type[Event]] = {
     "note": Note,
     "progress": Progress,
     "metrics": Metrics,
+    "timing": Timing,
     "restart": Restart,
 }
 _NAMES = {kind: name for name, kind in _KINDS.items()}

@@ -143,6 +143,14 @@ has_rebuilt_buckets = _attribute("_has_rebuilt_buckets")
 empty_buckets = _method("_get_zeros_like_grad_buckets")
 bucket_rebuilder = _attribute("_rebuild_buckets")
 """A reducer's method, for the caller to call: it waits for the other ranks."""
+DDP_BUFFER_SYNC = "_sync_module_buffers"
+"""The method in which a forward pass waits for rank 0's buffers. Without it, that is not timed."""
+LoaderIterator = _global("torch.utils.data.dataloader:_BaseDataLoaderIter")
+
+
+def after_backward(callback: Callable[[], object]) -> None:
+    """In a backward pass: call it at the end, after the callbacks that are queued already."""
+    _get(torch.autograd.Variable, "_execution_engine").queue_callback(callback)
 
 
 def set_rebuilt_buckets(ddp: nn.Module, value: bool) -> None:

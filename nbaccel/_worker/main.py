@@ -33,6 +33,7 @@ from nbaccel._worker.patches import (
     libraries,
     progress_bars,
     prompts,
+    timing,
 )
 from nbaccel._worker.rank import Rank, of_this_thread
 
@@ -49,6 +50,7 @@ def prepare(with_shell: bool) -> None:
     """Do what is the same for every worker, before any of the user's libraries is imported."""
     group_creation.install()
     call_tracking.install()
+    timing.install()
     hosting.see_every_edit()
     hosting.send_definitions_to_spawned_children()
     sys.modules["__main__"] = _new_main()

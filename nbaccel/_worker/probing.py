@@ -1,5 +1,6 @@
 """Looks at a rank from its side thread: where it is, and whether it waits for other ranks."""
 
+import inspect
 import os
 import sys
 import threading
@@ -20,7 +21,7 @@ from nbaccel._worker.patches import call_tracking
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _C10D = dist.distributed_c10d.__file__
 _WAITS = {
-    (each.__code__.co_filename, each.__name__)
+    (inspect.unwrap(each).__code__.co_filename, each.__name__)
     for each in (groups.wait, store_barrier.wait_for_keys, store_barrier.wait_for_change)
 }
 _MAY_WAIT = tuple(

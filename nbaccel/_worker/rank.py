@@ -2,10 +2,12 @@
 
 import itertools
 import logging
+import math
 import os
 import queue
 import signal
 import threading
+import time
 from collections.abc import Callable, Collection
 from contextlib import nullcontext, suppress
 from dataclasses import replace
@@ -44,6 +46,7 @@ from nbaccel._serialization import process_state, unpacking
 from nbaccel._serialization.packing import ToKernel
 from nbaccel._serialization.payload import Payload
 from nbaccel._serialization.shared_objects import SharedObjects
+from nbaccel._timing.stopwatch import PAUSED, Spending, Stopwatch
 from nbaccel._worker import failures, probing
 from nbaccel._worker.interrupts import Interrupts
 from nbaccel._worker.own_modules import OwnModules
@@ -86,6 +89,7 @@ class Rank:
         self._interrupts = Interrupts()
         self._prober = probing.Prober(self._thread, threading.get_native_id())
         self._draining = False
+        self._stopwatch, self._timing_due = Stopwatch(device), math.inf
         if device.type != "cpu":
             optimizer_steps.track()
         self._tasks: queue.SimpleQueue[RunTask | Resume | None] = queue.SimpleQueue()
@@ -101,7 +105,13 @@ class Rank:
         self._channel.send(Ready())
         while isinstance(order := self._tasks.get(), RunTask):
             _log.debug("starting %s on %s", type(order.task).__name__, self.device)
+            if is_users := bool(order.number):
+                self._stopwatch.restart()
+                self._timing_due = time.monotonic() + 1
             outcome, order = self._perform(order), None
+            if is_users:
+                self._stopwatch.switch(PAUSED)
+                self._send_timing(is_last=True)
             _log.debug("%s", outcome.headline if isinstance(outcome, Failed) else "done")
             with suppress(Exception):  # a bar's last state is not worth the result
                 outlet.end_call()
@@ -112,8 +122,9 @@ class Rank:
         """Run tasks in the middle of one. They neither end its bars nor count as its interrupt."""
         self._interrupts.close()
         known = self.known
-        while isinstance(order := self._tasks.get(), RunTask):
-            self._report(self._perform(order))
+        with Spending(PAUSED):
+            while isinstance(order := self._tasks.get(), RunTask):
+                self._report(self._perform(order))
         self.known = known
         rendezvous.resume()
         if order is None or order.interrupt:
@@ -122,6 +133,14 @@ class Rank:
             self._interrupts.delivered = True
             raise KeyboardInterrupt
         self._interrupts.open()
+
+    def _send_timing(self, is_last: bool = False) -> None:
+        """Ever less often, since a background run stores each."""
+        with self._channel.sending:
+            if is_last or time.monotonic() > self._timing_due:
+                self._channel.send(timing := self._stopwatch.read())
+                rest = math.inf if is_last else min(1 + timing.computing / 10, 60)
+                self._timing_due = time.monotonic() + rest
 
     @property
     def interrupted(self) -> bool:
@@ -169,6 +188,8 @@ class Rank:
                     if ending.code:
                         raise
                     exited = True
+                if order.number:  # So that the device has passed its last event when it is read.
+                    self._stopwatch.switch(PAUSED)
                 self._drain()
             finally:
                 self._interrupts.close()
@@ -214,6 +235,7 @@ class Rank:
                 # Bars' reports are rationed, so a stalled rank would seem to have stopped earlier.
                 with self._channel.sending, suppress(Exception):
                     outlet.send_overdue(self.topology.rank)
+                self._send_timing()
                 seen = self._prober.snapshot(
                     self.device, self.interrupted, self._draining, thorough
                 )

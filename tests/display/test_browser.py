@@ -365,3 +365,22 @@ def test_the_bar_and_the_charts_move_while_the_cell_runs(lab):
     assert re.fullmatch(r"(?s)train.*step 89, mean of 2 ranks\s*", cell.wait())
     expect(cell.output.get_by_role("progressbar").first).to_have_attribute("aria-valuenow", "100")
     assert "idle" in lab.run("%nbaccel status")
+
+
+def test_the_report_has_a_row_for_each_rank(lab):
+    lab.run("""
+        %%distributed -n 2
+        def read(rows):
+            time.sleep(0.02)
+            return torch.stack(rows)
+        layer, slow = accelerator.prepare(
+            torch.nn.Linear(1024, 1024),
+            torch.utils.data.DataLoader(torch.ones(6400, 1024), 64, collate_fn=read),
+        )
+        for x in slow:
+            accelerator.backward(layer(x).sum())
+    """)
+    cell = lab.start("import nbaccel; nbaccel.report()")
+    assert "samples/s" in cell.wait()
+    expect(cell.output.locator("tr")).to_have_count(3)
+    for_the_manual(cell.output, "report")

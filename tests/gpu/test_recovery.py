@@ -170,3 +170,19 @@ def test_all_ranks_shrink_their_batch_when_one_runs_out_of_memory(kernel, moment
     cell = kernel.run(as_launch(SHRINKING.format(moment=moment, reuse=reuse)))
     assert cell.stream("stdout") == f"(9, {{{step}.0}})\n"
     assert_quiet(cell)
+
+
+@pytest.mark.gpu(2)
+def test_a_save_that_does_not_block_holds_its_own_step_and_the_cell_is_reported(kernel):
+    kernel.run(PREPARE)
+    body = """
+        train(accelerator, model, optimizer, [1, 2])
+        accelerator.save_state("meanwhile", blocking=False)
+        train(accelerator, model, optimizer, torch.utils.data.DataLoader([3, 4], None))
+    """
+    assert_quiet(kernel.run(as_cell(body)))
+    assert kernel.value("[row.rank for row in nbaccel.report().ranks]") == [0, 1]
+    assert kernel.value("all(row.peak_memory for row in nbaccel.report().ranks)")
+    assert "cannot be seen" not in kernel.value("nbaccel.report().advice")
+    kernel.run(as_cell("accelerator.load_state('meanwhile')"))
+    assert kernel.on_ranks("reached(model, optimizer)") == [{2}] * 2

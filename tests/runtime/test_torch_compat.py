@@ -166,6 +166,29 @@ def test_ddp_leaves_ignored_parameters_out_and_orders_buckets_after_a_step(world
     assert order == [id(model[1].weight), id(model[0].weight)]
 
 
+def test_callbacks_can_be_queued_on_each_side_of_ddps_wait(world):
+    model, finalized = nn.Linear(2, 2), []
+    ddp = DistributedDataParallel(model)
+
+    def look():
+        try:
+            compat.check_reducer_finalized(ddp)
+        except RuntimeError:
+            finalized.append(False)
+            compat.after_backward(look)
+        else:
+            finalized.append(True)
+
+    model.bias.register_hook(lambda _: compat.after_backward(look))
+    ddp(torch.ones(2)).sum().backward()
+    assert finalized == [False, True] and callable(getattr(ddp, compat.DDP_BUFFER_SYNC))
+
+
+def test_one_class_gives_the_batches_of_every_loader():
+    kinds = [type(iter(DataLoader([1], num_workers=count))) for count in (0, 1)]
+    assert [kind.__next__ for kind in kinds] == [compat.LoaderIterator.__next__] * 2
+
+
 def test_ddp_gives_up_its_hooks(world):
     calls = []
 

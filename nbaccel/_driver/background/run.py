@@ -15,6 +15,7 @@ from nbaccel._runs import folder, outcome, sockets
 from nbaccel._runs.folder import RunFolder, Status
 from nbaccel._runs.outcome import Outcome
 from nbaccel._runs.requests import Collect, Halt, Stacks, Visit
+from nbaccel._timing import report
 from nbaccel.errors import ConfigError, LaunchTimeoutError, MachineError, NbaccelError, RunError
 
 _POLL = 0.02
@@ -120,6 +121,17 @@ class Run:
         """
         self._catch_up()
         return history.series_of(watching.logged(self._folder), rank)
+
+    def report(self) -> report.Report:
+        """What `nbaccel.report` would give for this run so far.
+
+        Returns:
+            Where each rank's time has gone. While it runs, that may be a minute old.
+        """
+        self._catch_up()
+        if not (timings := watching.timings(self._folder)):
+            raise RunError(f"The run {self.name!r} is {self.status}, and has nothing to report.")
+        return report.of(timings)
 
     def pull(self, name: str) -> Any:
         """A variable of the running function, as it is after the next optimizer step.

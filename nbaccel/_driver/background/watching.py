@@ -16,6 +16,7 @@ from nbaccel._runs import journal, sockets
 from nbaccel._runs.folder import RunFolder
 from nbaccel._runs.outcome import Outcome
 from nbaccel._runs.requests import Answer, Follow
+from nbaccel._timing.stopwatch import Timing
 from nbaccel.errors import RunError
 
 _TICK = 0.05
@@ -47,6 +48,12 @@ def logged(folder: RunFolder) -> record.Record:
         elif isinstance(event, Metrics):
             recorders[-1].take(rank, event)
     return next((r.latest for r in reversed(recorders) if r.latest.series), record.Record())
+
+
+def timings(folder: RunFolder) -> dict[int, Timing]:
+    """Each rank's latest."""
+    entries = journal.Reader(folder.journal).read()
+    return {rank: event for rank, event in entries if isinstance(event, Timing)}
 
 
 class _Follower:

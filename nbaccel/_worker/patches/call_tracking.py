@@ -19,6 +19,7 @@ import torch.distributed as dist
 from nbaccel._attendance import collective_counts
 from nbaccel._runtime import device_queue, groups, store_barrier, torch_compat
 from nbaccel._runtime.flight_recorder import Channel
+from nbaccel._timing import stopwatch
 from nbaccel._worker import threads
 
 _COLLECTIVES = (
@@ -44,8 +45,7 @@ awaiting_p2p: set[int] = set()
 """The threads that now wait for a send or a receive."""
 awaiting_with_timeout: set[int] = set()
 calls_of_ended_groups: dict[Channel, int] = {}
-captures: set[int] = set()
-"""The CUDA graphs being captured, which a look at the device from another thread would spoil."""
+captures = stopwatch.graph_captures
 graph_capture = threading.Lock()
 """No capture begins while it is held."""
 
@@ -87,7 +87,8 @@ def _wrap(owner: type, name: str, around: Callable[..., Any]) -> None:
 
 def _launch(method: Any, /, *args: Any, **kwargs: Any) -> Any:
     global _overlap_ns, _stream
-    work = method(*args, **kwargs)
+    with stopwatch.Spending(stopwatch.WAITING):
+        work = method(*args, **kwargs)
     callers.add(threading.get_ident())
     in_backward = torch_compat.graph_task_id() != -1
     if torch.cuda.is_initialized():
@@ -160,7 +161,8 @@ def _await_work(method: Any, work: dist.Work, /, *args: Any, **kwargs: Any) -> A
     if any((*args, *kwargs.values())):
         awaiting_with_timeout.add(threading.get_ident())
     try:
-        return method(work, *args, **kwargs)
+        with stopwatch.Spending(stopwatch.WAITING):
+            return method(work, *args, **kwargs)
     finally:
         awaiting_with_timeout.discard(threading.get_ident())
         awaiting_p2p.discard(threading.get_ident())

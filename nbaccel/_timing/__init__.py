@@ -1,0 +1,1 @@
+"""Where each rank's time goes: measured in the rank, and explained in the kernel."""
