@@ -49,6 +49,7 @@ from nbaccel.utils import DistributedType as DistributedType
 from nbaccel.utils import FullyShardedDataParallelPlugin as FullyShardedDataParallelPlugin
 from nbaccel.utils import GradScalerKwargs as GradScalerKwargs
 from nbaccel.utils import InitProcessGroupKwargs as InitProcessGroupKwargs
+from nbaccel.utils import ParallelismConfig as ParallelismConfig
 from nbaccel.utils import ProfileKwargs as ProfileKwargs
 from nbaccel.utils import ProjectConfiguration as ProjectConfiguration
 from nbaccel.utils import find_executable_batch_size as find_executable_batch_size

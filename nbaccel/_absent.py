@@ -78,16 +78,17 @@ _OF_MODULES = {
         torchao_required""",
     "Use `accelerator.autocast()` and `accelerator.scaler`.": """
         get_grad_scaler get_mixed_precision_context_manager patch_optimizer_step""",
-    "Tensor, context and pipeline parallelism are not supported. To spread a large model, use "
-    "FSDP, DeepSpeed or `dispatch_model`.": """
-        DeepSpeedSequenceParallelConfig get_model_tp_size ParallelismConfig prepare_pippy
+    "Prepare the model under `ParallelismConfig(pp_size=...)`, and call it without gradients.": """
+        prepare_pippy""",
+    "Use the sizes of `ParallelismConfig`, which takes no handlers.": """
+        DeepSpeedSequenceParallelConfig get_model_tp_size
         prepare_extend_env_parallelism_config TorchContextParallelConfig TorchTensorParallelConfig
         TorchTensorParallelPlugin""",
-    "Megatron-LM is not supported. To spread a large model, use FSDP or DeepSpeed.": """
+    "Megatron-LM itself does not run here. Use `ParallelismConfig` and `forward_backward`.": """
         AbstractTrainStep add_model_config_to_megatron_parser avg_losses_across_data_parallel_group
         BertTrainStep finish_mpu_init gather_across_data_parallel_groups GPTTrainStep initialize
         MegatronEngine MegatronLMDummyDataLoader MegatronLMDummyScheduler
-        MegatronLMOptimizerWrapper MegatronLMPlugin MegatronLMSchedulerWrapper model_provider_func
+        MegatronLMOptimizerWrapper MegatronLMSchedulerWrapper model_provider_func
         parse_bert_config parse_glm4_moe_config parse_gpt2_config parse_llama_config
         parse_t5_config prepare_model_optimizer_scheduler prepare_optimizer prepare_scheduler
         T5TrainStep megatron_lm_initialize megatron_lm_prepare_data_loader
@@ -120,11 +121,9 @@ _OF_MODULES = {
 }
 
 _OF_OBJECTS = {
-    "Tensor, context and pipeline parallelism are not supported. Every rank is data parallel: use "
-    "`process_index` and `num_processes`.": """
-        context_parallel_rank data_parallel_rank data_parallel_shard_rank
-        deepspeed_ulysses_dl_adapter is_composable_parallelism_enabled maybe_context_parallel
-        megatron_lm_plugin pipeline_parallel_rank tensor_parallel_rank torch_tp_plugin""",
+    "Use the accelerator's `parallelism_config` and `maybe_context_parallel`.": """
+        deepspeed_ulysses_dl_adapter is_composable_parallelism_enabled megatron_lm_plugin
+        torch_tp_plugin""",
     "Keep the handlers that you pass as `kwargs_handlers`.": """
         ao_recipe_handler autocast_handler ddp_handler init_handler profile_handler scaler_handler
         te_recipe_handler""",

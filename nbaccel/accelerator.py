@@ -15,16 +15,18 @@ from torch.utils.data import DataLoader
 from torch.utils.hooks import RemovableHandle
 
 from nbaccel._attendance import rendezvous
+from nbaccel._config.mesh_shape import MeshShape
 from nbaccel._data import metrics
 from nbaccel._data.loader import identity
 from nbaccel._data.options import DataLoaderConfiguration
 from nbaccel._engine import arguments, joining, memory, options, profiling, seeding
 from nbaccel._engine.accumulation import Accumulation
 from nbaccel._engine.options import GradientAccumulationPlugin, ProjectConfiguration
+from nbaccel._engine.parallelism import MegatronLMPlugin, ParallelismConfig
 from nbaccel._engine.prepared import PreparedRegistry
 from nbaccel._engine.preparing import Preparer
 from nbaccel._engine.process import Process
-from nbaccel._engine.strategy import Context
+from nbaccel._engine.strategy import Context, Step
 from nbaccel._engine.training_state import TrainingState
 from nbaccel._runtime import collectives, wrappers
 from nbaccel._strategies import registry
@@ -82,6 +84,8 @@ class Accelerator(Process):
             each update, and not once for each rank.
         restore_loader_position: If false, `load_state` leaves loaders as they are, as Accelerate's
             does. That suits a script that skips batches by hand or counts its epoch from its steps.
+        parallelism_config: Tensor, pipeline and context parallelism, with FSDP and replication.
+        megatron_lm_plugin: The same, under Megatron-LM's names.
         **unsupported: Accelerate's other arguments, which are refused by name.
     """
 
@@ -108,6 +112,8 @@ class Accelerator(Process):
         deepspeed_plugins: Any = None,
         step_scheduler_once_per_update: bool = False,
         restore_loader_position: bool | None = None,
+        parallelism_config: ParallelismConfig | None = None,
+        megatron_lm_plugin: MegatronLMPlugin | None = None,
         **unsupported: Any,
     ) -> None:
         given = dict(locals())
@@ -134,8 +140,11 @@ class Accelerator(Process):
         self._handlers = arguments.for_ranks(self._handlers, self.num_processes)
         plugin = next((given[name] for name in arguments.PLUGINS if given[name] is not None), None)
         self._strategy = kind(
-            Context(settings, communicator, self._handlers, plugin, dynamo_plugin)
+            Context(
+                settings, communicator, self._handlers, plugin, dynamo_plugin, parallelism_config
+            )
         )
+        self._data = self._strategy.data
         self.gradient_state = Accumulation(self._strategy, accumulating)
         self.state = AcceleratorState._of(self._strategy, self.gradient_state)
         self._run = TrainingState(self._strategy, self.gradient_state, self.project_configuration)
@@ -146,7 +155,9 @@ class Accelerator(Process):
             self._run,
             self._registry,
             self.dataloader_config,
-            (1 if once else self.num_processes) if step_scheduler_with_optimizer else None,
+            (1 if once else self._data.topology.world_size)
+            if step_scheduler_with_optimizer
+            else None,
             functools.partial(seeding.synchronize, communicator, self.rng_types),
         )
         self._triggered = False
@@ -280,10 +291,49 @@ class Accelerator(Process):
         return self.is_local_main_process
 
     @property
-    def parallelism_config(self) -> None:
-        """Always `None`, as `torch_device_mesh` is: every rank is data parallel."""
+    def parallelism_config(self) -> ParallelismConfig | None:
+        """The mesh in force, with each size filled in. `None` if none was asked for."""
+        return self._strategy.parallelism_config
 
-    torch_device_mesh = parallelism_config
+    @property
+    def torch_device_mesh(self) -> Any:
+        """The `DeviceMesh` of `parallelism_config`, or `None`. Every rank must make its first use.
+
+        Its dimensions are `pp`, `dp_replicate`, `dp_shard`, `cp` and `tp`.
+        """
+        return self.state.device_mesh
+
+    @property
+    def _place(self) -> MeshShape:
+        if (mesh := self._strategy.mesh) is not None:
+            return mesh.place
+        name = "dp_shard" if self._strategy.is_sharded else "dp_replicate"
+        return MeshShape(0, 0, 0, 0, 0)._replace(**{name: self.process_index})
+
+    @property
+    def tensor_parallel_rank(self) -> int:
+        """This rank's number among those that share its layers."""
+        return self._place.tp
+
+    @property
+    def pipeline_parallel_rank(self) -> int:
+        """The number of this rank's stage."""
+        return self._place.pp
+
+    @property
+    def context_parallel_rank(self) -> int:
+        """Which part of each sequence this rank takes."""
+        return self._place.cp
+
+    @property
+    def data_parallel_rank(self) -> int:
+        """This rank's number along `dp_replicate`, as in Accelerate."""
+        return self._place.dp_replicate
+
+    @property
+    def data_parallel_shard_rank(self) -> int:
+        """This rank's number along `dp_shard`."""
+        return self._place.dp_shard
 
     # Preparing
 
@@ -465,6 +515,69 @@ class Accelerator(Process):
         if not self._registry.is_settled:
             self._registry.settle()
         self.gradient_state.backward(loss, weight, **kwargs)
+
+    def forward_backward(
+        self,
+        model: nn.Module,
+        inputs: Any,
+        target: Any,
+        loss_fn: Callable[[Any, Any], Tensor],
+        *,
+        weight: float | Tensor | None = None,
+    ) -> Tensor:
+        """Run a model on one batch, and backpropagate its loss. Every rank must call it.
+
+        A pipeline can be trained only in this way. Under any other strategy it is
+        `backward(loss_fn(model(inputs), target))`.
+
+        Args:
+            model: A prepared model.
+            inputs: A tensor, a tuple of arguments or a dict of keyword arguments.
+            target: Whatever `loss_fn` needs beside the output, or `None`.
+            loss_fn: Called as `loss_fn(output, target)`, it returns a mean. A pipeline calls it on
+                the last stage for each microbatch, and weights the means by their rows.
+            weight: As in `backward`.
+
+        Returns:
+            The batch's loss, detached. The ranks that share the batch get the same value.
+
+        Example:
+            >>> loss = accelerator.forward_backward(model, x, y, cross_entropy)
+            >>> optimizer.step()
+        """
+        if not self._registry.is_settled:
+            self._registry.settle()
+        step = Step(*arguments.of_model(inputs), target, loss_fn, weight)
+        backward = self.gradient_state.backward
+        return self._strategy.forward_backward(self._as_prepared(model), step, backward)
+
+    def maybe_context_parallel(
+        self,
+        buffers: Sequence[Tensor] | None = None,
+        buffer_seq_dims: Sequence[int] | None = None,
+        no_restore_buffers: Iterable[Tensor] | None = None,
+    ) -> AbstractContextManager[None]:
+        """Give this rank a part of each sequence in the block, if the mesh has a `cp_size`.
+
+        Every rank must enter it. Make both the forward and the backward pass inside it.
+
+        Args:
+            buffers: The tensors that run along the sequence: inputs, labels, masks and positions.
+                Each is cut in place, and is whole again afterwards.
+            buffer_seq_dims: The dimension of the sequence in each.
+            no_restore_buffers: Those of `buffers` that are to stay cut.
+
+        Returns:
+            A context manager.
+
+        Example:
+            >>> with accelerator.maybe_context_parallel([tokens], [1]):
+            ...     accelerator.backward(model(tokens, labels=tokens).loss)
+        """
+        given = (
+            () if each is None else each for each in (buffers, buffer_seq_dims, no_restore_buffers)
+        )
+        return self._strategy.context_parallel(*map(list, given))  # type: ignore[arg-type]
 
     def accumulate(
         self, *models: nn.Module, last_batch: bool | None = None
@@ -702,7 +815,8 @@ class Accelerator(Process):
             ...     guesses, labels = accelerator.gather_for_metrics((model(x).argmax(1), y))
         """
         source = None if loader is None else identity(self._as_prepared(loader))
-        return metrics.gather_for_metrics(self._communicator, input_data, use_gather_object, source)
+        self._strategy.require_whole_samples("gather_for_metrics()")
+        return metrics.gather_for_metrics(self._data, input_data, use_gather_object, source)
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         """Combine tensors across the ranks, element by element. Every rank must call it.

@@ -1,5 +1,7 @@
-"""A module of Accelerate's, each of whose names says what to use in its place."""
+"""`ParallelismConfig`, at Accelerate's import path."""
 
 from nbaccel import _absent
+from nbaccel._engine.parallelism import ParallelismConfig
 
+__all__ = ["ParallelismConfig"]
 _absent.explain(globals())

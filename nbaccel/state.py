@@ -115,8 +115,8 @@ class AcceleratorState(PartialState):
     deepspeed_plugin: Any = None
     deepspeed_plugins: Mapping[str, Any] | None = None
     dynamo_plugin: Any = None
-    parallelism_config: None = None
-    device_mesh: None = None
+    parallelism_config: Any = None
+    _mesh: Any = None
     _strategy: Callable[[], Any]
 
     def __init__(self, mixed_precision: str | None = None, cpu: bool = False) -> None:
@@ -139,6 +139,8 @@ class AcceleratorState(PartialState):
             plugin = getattr(strategy, "plugin", strategy.context.plugin)
             setattr(state, f"{strategy.settings.strategy}_plugin", plugin)
         state.deepspeed_plugins = getattr(strategy, "plugins", None)
+        state.parallelism_config, state._mesh = strategy.parallelism_config, strategy.mesh
+        state._data = strategy.data
         state._strategy = weakref.ref(strategy)
         _newest.state, _newest.accumulation = state, weakref.ref(accumulation)
         return state
@@ -166,6 +168,11 @@ class AcceleratorState(PartialState):
         if (strategy := self._strategy()) is not None:
             strategy.select(name)
         self.deepspeed_plugin = plugin
+
+    @property
+    def device_mesh(self) -> Any:
+        """The accelerator's `torch_device_mesh`."""
+        return self._mesh and self._mesh.device_mesh
 
     @property
     def is_fsdp2(self) -> bool:

@@ -82,12 +82,12 @@ def linear_layers(model: nn.Module, weights: list[Weight]) -> dict[Weight, Matri
         if len(weight.slots) == 1 and slot.attribute == "weight" and slot.module is not head:
             if type(slot.module) is nn.Linear:
                 found[weight] = Matrix(*weight.tensor.shape)
-            elif _is_transposed(slot.module):
+            elif is_transposed(slot.module):
                 found[weight] = Matrix(*reversed(weight.tensor.shape))
     return found
 
 
-def _is_transposed(module: nn.Module) -> bool:
+def is_transposed(module: nn.Module) -> bool:
     """Whether this is GPT-2's kind of linear layer."""
     kind = type(module)
     return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
@@ -136,7 +136,7 @@ def quantizer(
 
     def quantize(weight: Weight, values: Tensor) -> Tensor:
         layer = weight.slots[0].module
-        values = (values.T if _is_transposed(layer) else values).to(device, dtype).contiguous()
+        values = (values.T if is_transposed(layer) else values).to(device, dtype).contiguous()
         holder = nn.Linear(matrix.inputs, matrix.outputs, bias=False, device="meta")
         holder.weight = nn.Parameter(values, requires_grad=False)
         torchao.quantize_(holder, config)

@@ -212,7 +212,9 @@ class Save:
             written = {name: store.Record(**each) for name, each in (records[rank] or {}).items()}
             files.update(written)
             for key, some in part.blocks.items():
-                blocks.setdefault(key, []).extend(some)
+                # A DTensor on a part of the mesh does not know of its copies on the other parts.
+                known = [block["offset"] for block in blocks.setdefault(key, [])]
+                blocks[key] += [block for block in some if block["offset"] not in known]
             if unseen := [name for name in written if not (self.folder / name).exists()]:
                 raise CheckpointError(
                     f"Rank {self.rank} cannot see {self.folder / unseen[0]}, which rank {rank} "

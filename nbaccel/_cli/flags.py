@@ -6,8 +6,9 @@ from typing import Any, TypeVar
 
 import click
 
-from nbaccel._config import resolve, schema
+from nbaccel._config import megatron, resolve, schema
 from nbaccel._config.resolve import Explained
+from nbaccel._config.values import Invalid
 from nbaccel._runtime import slurm
 from nbaccel.errors import ConfigError
 
@@ -44,6 +45,11 @@ TRAINING = (
     _value("zero_stage", "0|1|2|3"),
     _value("deepspeed_config_file", "FILE", "DeepSpeed's own JSON."),
     _value("dynamo_backend", "NAME", "Compile the model. Each key of dynamo_config is a flag too."),
+    _value(
+        "parallelism_config_tp_size",
+        "N",
+        "Ranks that share each layer. Each key of parallelism_config is a flag too.",
+    ),
     _switch("debug", "Check that collectives agree across ranks."),
 )
 MACHINES = (
@@ -72,6 +78,10 @@ def _section_flags() -> list[click.Option]:
 
 SECTIONS = (
     *_section_flags(),
+    *(
+        click.Option([f"--megatron-lm-{key.replace('_', '-')}"], hidden=True)
+        for key in megatron.KEYS
+    ),
     click.Option(["--fp8-backend"], type=click.Choice(["ao"], case_sensitive=False), hidden=True),
 )
 # These steer Accelerate's own launcher and change no result.
@@ -82,6 +92,10 @@ WITHOUT_EFFECT = tuple(
         (["--same-network"], True),
         (["--enable-cpu-affinity"], True),
         (["--monitor-interval"], False),
+        (["--use-parallelism-config"], True),
+        (["--use-megatron-lm"], True),
+        (["--parallelism-config-cp-backend"], False),
+        (["--parallelism-config-cp-comm-strategy"], False),
     )
 )
 
@@ -120,6 +134,11 @@ def _as_settings(given: Mapping[str, Any]) -> dict[str, Any]:
     asked = {name: value for name, value in given.items() if name in schema.SETTINGS}
     for name, keys in schema.SECTIONS.items():
         asked[name] = {key: given[key] for key in keys if key in given and key not in asked}
+    if degrees := {name: given[name] for name in given if name.startswith("megatron_lm_")}:
+        try:
+            asked["parallelism_config"] |= megatron.to_parallelism(degrees)
+        except Invalid as problem:
+            raise ConfigError(f"--megatron_lm_{problem}") from None
     if "multi_gpu" in given:
         asked.update(cpu=False, strategy="ddp")
     asked.update(("strategy", name) for flag, name in _STRATEGIES.items() if flag in given)

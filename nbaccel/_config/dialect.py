@@ -4,7 +4,8 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from nbaccel._config import schema, values
+from nbaccel._config import megatron, schema, values
+from nbaccel._config.mesh_shape import PREFIX, MeshShape
 from nbaccel._config.values import Invalid, Reader, anything, choice, flag, integer, text, word
 
 # These steer Accelerate's own ways of starting processes, or tune speed, and change no result.
@@ -22,7 +23,6 @@ _FP8_TUNING = (
     *("optimization_level", "use_autocast_during_eval", "pad_inner_dim"),
     "enable_fsdp_float8_all_gather",
 )
-_PARALLEL_SIZES = {"tp_size": "tensor", "cp_size": "context", "sp_size": "sequence"}
 _PARALLEL_TUNING = (
     *("cp_backend", "cp_comm_strategy", "sp_backend", "sp_seq_length"),
     *("sp_seq_length_is_variable", "sp_attn_implementation"),
@@ -37,12 +37,12 @@ _TYPES: Mapping[str, Mapping[str, Any]] = {
     "MPS": {"num_processes": 1},
     "FSDP": {"strategy": "fsdp"},
     "DEEPSPEED": {"strategy": "deepspeed"},
+    "MEGATRON_LM": {},
     "XLA": {"strategy": "xla"},
     "TPU": {"strategy": "xla"},
 }
 _MISSING_TYPES = {
-    "megatron_lm": "Megatron-LM",
-    "tp": "tensor parallelism",
+    "tp": "TP. Give parallelism_config a parallelism_config_tp_size",
     **{
         f"multi_{kind}": f"{kind.upper()} devices"
         for kind in ("mlu", "sdaa", "musa", "hpu", "neuron")
@@ -51,11 +51,17 @@ _MISSING_TYPES = {
 
 
 def _parallelism(value: Any) -> Any:
-    prefix = "parallelism_config_"
-    sizes = dict.fromkeys((*_PARALLEL_SIZES, "dp_replicate_size", "dp_shard_size"), integer(1))
-    readers = sizes | dict.fromkeys(_PARALLEL_TUNING, anything)
-    read = schema.section({prefix + key: reader for key, reader in readers.items()}, prefix)
-    return {key.removeprefix(prefix): size for key, size in read(value).items()}
+    others = {PREFIX + key: anything for key in _PARALLEL_TUNING} | {f"{PREFIX}sp_size": integer(1)}
+    found = schema.section({**schema.PARALLELISM, **others}, PREFIX)(value)
+    if found.get(f"{PREFIX}sp_size", 1) > 1:
+        raise Invalid("sp_size: DeepSpeed's sequence parallelism is not supported. Use cp_size.")
+    return {key: size for key, size in found.items() if key in schema.PARALLELISM}
+
+
+def _megatron(value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        raise Invalid(f"{values.shown(value)} is not a mapping of keys to values.")
+    return value and megatron.to_parallelism(value)
 
 
 _READERS: Mapping[str, Reader] = {
@@ -77,7 +83,7 @@ _READERS: Mapping[str, Reader] = {
     ),
     "mpirun_config": schema.section({"mpirun_hostfile": text, "mpirun_ccl": anything}),
     "parallelism_config": _parallelism,
-    "megatron_lm_config": anything,
+    "megatron_lm_config": _megatron,
 }
 
 
@@ -99,6 +105,7 @@ def translate(document: Mapping[Any, Any]) -> dict[str, Any]:
         raise Invalid("cpu and use_cpu contradict each other. Keep one.")
 
     kind = found.get("distributed_type", "")
+    _settle_mesh(settings, kind, found.get("megatron_lm_config"))
     implied = _TYPES.get(kind, {})
     strategy = settings.get("strategy")
     if strategy and strategy != implied.get("strategy", strategy):
@@ -111,6 +118,19 @@ def translate(document: Mapping[Any, Any]) -> dict[str, Any]:
         )
     # Accelerate writes `use_cpu: false` beside MULTI_CPU, and means the CPU.
     return {**settings, **implied}
+
+
+def _settle_mesh(settings: dict[str, Any], kind: str, of_megatron: Any) -> None:
+    section = settings.pop("parallelism_config", {})
+    shape = MeshShape.asked(section)
+    # A size that only repeats the file's type must not tie it to that number of processes.
+    plain = MeshShape(dp_shard=shape.dp) if kind == "FSDP" else MeshShape(dp_replicate=shape.dp)
+    if kind and shape == plain:
+        section = {}
+    if section and of_megatron:
+        raise Invalid("parallelism_config and megatron_lm_config both describe the mesh. Keep one.")
+    if section or of_megatron:
+        settings["parallelism_config"] = section or of_megatron
 
 
 def _refuse_other_platforms(words: Mapping[str, str]) -> None:
@@ -129,8 +149,6 @@ def _refuse_other_platforms(words: Mapping[str, str]) -> None:
 def _refuse_missing_features(found: Mapping[str, Any]) -> None:
     kind = found.get("distributed_type")
     start_each = "nbaccel starts nothing on other machines; run `nbaccel launch` on each, or srun."
-    if found.get("megatron_lm_config"):
-        raise Invalid("megatron_lm_config: nbaccel does not support Megatron-LM.")
     if found.get("mpirun_config", {}).get("mpirun_hostfile"):
         raise Invalid(f"mpirun_config: mpirun_hostfile is not supported. {start_each}")
     if found.get("tpu_use_cluster") or found.get("tpu_cluster"):
@@ -146,12 +164,3 @@ def _refuse_missing_features(found: Mapping[str, Any]) -> None:
     backend = found.get("fp8_config", {}).get("backend", "AO")
     if found.get("mixed_precision") == "fp8" and backend != "AO":
         raise Invalid(f"fp8_config: backend {backend} is not supported, only AO (torchao).")
-    sizes = found.get("parallelism_config", {})
-    for key, name in _PARALLEL_SIZES.items():
-        if sizes.get(key, 1) > 1:
-            raise Invalid(f"parallelism_config: {key}: {name} parallelism is not supported.")
-    if sizes.get("dp_replicate_size", 1) > 1 and kind == "FSDP":
-        raise Invalid(
-            "parallelism_config: dp_replicate_size is not supported. To shard within each machine "
-            "and replicate across them, use fsdp_sharding_strategy: HYBRID_SHARD."
-        )

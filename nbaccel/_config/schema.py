@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any, get_args
 
-from nbaccel._config import values
+from nbaccel._config import mesh_shape, values
 from nbaccel._config.settings import MixedPrecision, StrategyName
 from nbaccel._config.values import Invalid, Reader, choice, flag, integer, or_auto, text, word
 from nbaccel.errors import ConfigError
@@ -118,7 +118,22 @@ DYNAMO: Mapping[str, Reader] = {
     "dynamo_use_regional_compilation": flag,
 }
 
-SECTIONS = {"fsdp_config": FSDP, "deepspeed_config": DEEPSPEED, "dynamo_config": DYNAMO}
+
+def _size_or_rest(value: Any) -> int:
+    return mesh_shape.REST if str(value).strip() == "-1" else int(integer(1)(value))
+
+
+PARALLELISM: Mapping[str, Reader] = {
+    mesh_shape.PREFIX + key: _size_or_rest if key.startswith("dp_") else integer(1)
+    for key in (*(f"{name}_size" for name in mesh_shape.MeshShape._fields), "num_microbatches")
+}
+
+SECTIONS = {
+    "fsdp_config": FSDP,
+    "deepspeed_config": DEEPSPEED,
+    "dynamo_config": DYNAMO,
+    "parallelism_config": PARALLELISM,
+}
 
 
 def _processes(value: Any) -> int | None:
@@ -139,6 +154,7 @@ SETTINGS: Mapping[str, Reader] = {
     ),
     "deepspeed_config": section(DEEPSPEED),
     "dynamo_config": section(DYNAMO, "dynamo_"),
+    "parallelism_config": section(PARALLELISM, mesh_shape.PREFIX),
     "num_machines": integer(1, 2**16),
     "machine_rank": integer(0),
     "main_process_ip": values.host,

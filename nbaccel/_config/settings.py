@@ -45,6 +45,8 @@ class Settings:
     """Allow more ranks than GPUs, to rehearse a larger job."""
     restore_loader_position: bool = True
     """Whether `load_state` puts loaders back where they were. Accelerate's does not."""
+    parallelism_config: Mapping[str, Any] = field(default_factory=dict)
+    """The mesh's sizes, under Accelerate's keys."""
 
     @property
     def processes_per_machine(self) -> int | None:

@@ -1,7 +1,7 @@
 """Groups batches into windows, and weights their losses so that a window is one large batch."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -119,7 +119,17 @@ class Accumulation(Explained):
         self.sync_gradients = bool(is_last) or is_full
         self.step = 0 if is_last else self.step + 1
 
-    def backward(self, loss: Tensor, weight: float | Tensor | None, **kwargs: Any) -> None:
+    def backward(
+        self,
+        loss: Tensor,
+        weight: float | Tensor | None,
+        through: Callable[[Tensor, bool], None] | None = None,
+        /,
+        **kwargs: Any,
+    ) -> None:
+        """`through` takes the place of the strategy's `backward`. A pipeline, whose losses are
+        yet to come, passes 1 as `loss` and so learns what to multiply them by.
+        """
         counted = None if weight is None else self._checked(weight, loss.dtype)
         last = self.sync_gradients
         window = self._window
@@ -142,7 +152,9 @@ class Accumulation(Explained):
         loops.here().note_training()
         recovery.note_step()
         is_one = isinstance(window.divisor, int) and window.divisor == 1
-        self._strategy.backward(loss if is_one else loss / window.divisor, last, **kwargs)
+        (through or self._strategy.backward)(
+            loss if is_one else loss / window.divisor, last, **kwargs
+        )
         if last and not is_first:
             self._correct(window)
 
@@ -233,4 +245,5 @@ class Accumulation(Explained):
             strategy.communicator.topology.world_size,
             strategy.precision.scaler is not None,
             len(self.updates.parameters()),
+            *(strategy.mesh.shape if strategy.mesh and strategy.is_sharded else ()),
         ]

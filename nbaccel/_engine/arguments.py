@@ -8,6 +8,7 @@ from typing import Any
 from nbaccel._config.resolve import resolve
 from nbaccel._config.settings import Settings
 from nbaccel._data.options import DataLoaderConfiguration
+from nbaccel._engine import parallelism
 from nbaccel._engine.fp8 import AORecipeKwargs
 from nbaccel._engine.options import (
     DistributedDataParallelKwargs,
@@ -18,7 +19,7 @@ from nbaccel._engine.options import (
 )
 from nbaccel.errors import ConfigError
 
-_ABSENT = ("megatron_lm_plugin", "torch_tp_plugin", "parallelism_config")
+_ABSENT = ("torch_tp_plugin",)
 PLUGINS = ("fsdp_plugin", "deepspeed_plugin", "deepspeed_plugins")
 _OF_LOADERS = [field.name for field in dataclasses.fields(DataLoaderConfiguration)]
 
@@ -27,7 +28,9 @@ def refuse_others(others: Mapping[str, Any], known: Iterable[str]) -> None:
     for name, value in others.items():
         if name in _ABSENT:
             if value is not None:
-                raise ConfigError(f"Accelerator({name}=...) is not supported.")
+                raise ConfigError(
+                    f"Accelerator({name}=...) is not supported. Use parallelism_config."
+                )
         elif name in _OF_LOADERS:
             raise ConfigError(f"Pass {name} as `dataloader_config=DataLoaderConfiguration(...)`.")
         else:
@@ -99,6 +102,7 @@ def settings(given: Mapping[str, Any], plugin: GradientAccumulationPlugin) -> Se
     if restores is None and getattr(given["dataloader_config"], "use_stateful_dataloader", False):
         restores = True  # Accelerate restores such a loader too.
     return resolve(
+        parallelism_config=_mesh(given),
         restore_loader_position=restores,
         mixed_precision=_plain(given["mixed_precision"]),
         cpu=given["cpu"] or None,
@@ -108,8 +112,26 @@ def settings(given: Mapping[str, Any], plugin: GradientAccumulationPlugin) -> Se
     )
 
 
+def _mesh(given: Mapping[str, Any]) -> dict[str, Any] | None:
+    kinds = {
+        "parallelism_config": parallelism.ParallelismConfig,
+        "megatron_lm_plugin": parallelism.MegatronLMPlugin,
+    }
+    chosen = [typed(n, given[n], kind) for n, kind in kinds.items() if given[n] is not None]
+    if len(chosen) > 1:
+        raise ConfigError("Give parallelism_config or megatron_lm_plugin, not both.")
+    return parallelism.as_setting(chosen[0]) if chosen else None
+
+
 def _plain(choice: Any) -> Any:
     return getattr(choice, "value", choice)
+
+
+def of_model(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments and keywords that the `inputs` of `forward_backward` stand for."""
+    if isinstance(inputs, Mapping):
+        return (), dict(inputs)
+    return tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}
 
 
 def project(config: ProjectConfiguration | None, folder: Any) -> ProjectConfiguration:

@@ -92,12 +92,13 @@ class Preparer:
         self.registry.clear()
 
     def _loader(self, loader: DataLoader[Any], place: bool) -> PreparedLoader:
-        feed = partial(self.training.strategy.feed, non_blocking=self.loading.non_blocking)
+        strategy = self.training.strategy
+        feed = partial(strategy.feed, non_blocking=self.loading.non_blocking)
         return PreparedLoader(
             loader,
-            self.training.communicator,
+            strategy.data,
             self.loading,
-            feed if place else iter,
+            strategy.for_loader(loader, feed if place else iter),
             self.on_epoch_start,
         )
 
@@ -112,7 +113,9 @@ class Preparer:
                     model.to(training.device)
         before = [dict(model.named_parameters(remove_duplicate=False)) for model in given]
         sizes = (loader.total_batch_size for loader in training.loaders)
-        size = next((size // ranks for size in sizes if size), None)
+        size = next(
+            (size // training.strategy.data.topology.world_size for size in sizes if size), None
+        )
         parts = Parts([*given], [*optimizers], [*schedulers], place and not any(placed), size)
         parts = training.strategy.prepare(parts)
         self._successors.update(_replaced(before, given))

@@ -19,7 +19,7 @@ Function = Callable[..., Any]
 
 class Process(Explained):
     def __init__(self, communicator: Communicator, distributed_type: DistributedType) -> None:
-        self._communicator = communicator
+        self._communicator = self._data = communicator
         self._distributed_type = distributed_type
 
     @property
@@ -123,7 +123,8 @@ class Process(Explained):
     def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> Iterator[Any]:
         """Give this rank its consecutive part of some inputs.
 
-        Every rank must pass the same inputs, since the ranks do not communicate.
+        Every rank must pass the same inputs, since the ranks do not communicate. On an
+        `Accelerator`'s mesh, the ranks of one model copy get the same part.
 
         Args:
             inputs: A list, tuple, tensor, array or map-style dataset, or a dict of them with one
@@ -138,7 +139,8 @@ class Process(Explained):
             >>> with accelerator.split_between_processes(prompts) as mine:
             ...     answers = gather_object([answer(prompt) for prompt in mine])
         """
-        yield splitting.part_for(inputs, self.process_index, self.num_processes, apply_padding)
+        me = self._data.topology
+        yield splitting.part_for(inputs, me.rank, me.world_size, apply_padding)
 
     def on_main_process(self, function: Function | None = None) -> Function:
         """Decorate a function so that it runs only on rank 0. Any rank may call it alone.

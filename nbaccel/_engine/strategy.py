@@ -8,14 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
+from nbaccel._config.mesh_shape import MeshShape
 from nbaccel._config.settings import Settings
 from nbaccel._data import feeding
-from nbaccel._engine import fp8, models
+from nbaccel._engine import fp8, models, parallelism
 from nbaccel._engine.options import DistributedType, InitProcessGroupKwargs
 from nbaccel._engine.precision import Precision
 from nbaccel._runtime import debug, devices, topology, wrappers
 from nbaccel._runtime.communicator import Communicator, LocalCommunicator, TorchCommunicator
+from nbaccel._runtime.mesh import Mesh
 from nbaccel.errors import ConfigError
 
 
@@ -30,6 +33,27 @@ class Context:
     plugin: Any = None
     """The user's `fsdp_plugin` or `deepspeed_plugin`."""
     dynamo_plugin: Any = None
+    parallelism_config: parallelism.ParallelismConfig | None = None
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call of `forward_backward`."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    target: Any
+    loss_fn: Callable[[Any, Any], Any]
+    weight: float | Tensor | None
+
+    def loss(self, output: Any, target: Any) -> Tensor:
+        loss = self.loss_fn(output, target)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            kind = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(type(loss))
+            raise ConfigError(
+                f"loss_fn must return a mean, as a tensor of one element, not {kind}."
+            )
+        return loss
 
 
 @dataclass
@@ -81,6 +105,15 @@ class Strategy:
         self.precision = Precision(context.settings.mixed_precision, self.device, context.handlers)
         if context.settings.mixed_precision == "fp8":
             fp8.require(self.device, context.handlers)
+        self.data = context.communicator
+        """The ranks whose batches differ from this one's, and this one."""
+        self.mesh: Mesh | None = None
+        self.parallelism_config: parallelism.ParallelismConfig | None = None
+        given, section = context.parallelism_config, context.settings.parallelism_config
+        if given is not None or section:
+            shape = MeshShape.asked(section).fitted(self.communicator.topology.world_size)
+            self.mesh = Mesh(shape, self.communicator)
+            self.parallelism_config = parallelism.in_force(given, section, shape)
 
     def prepare(self, parts: Parts) -> Parts:
         """Replace each of `parts` by what trains in its place. The engine wraps the optimizers
@@ -103,6 +136,29 @@ class Strategy:
 
             model = compile.apply(model, self.settings, self.context.dynamo_plugin)
         return model
+
+    def for_loader(
+        self, loader: DataLoader[Any], feed: Callable[[Iterator[Any]], Iterator[Any]]
+    ) -> Callable[[Iterator[Any]], Iterator[Any]]:
+        """What the batches of a loader that is being prepared go through. It ends with `feed`."""
+        return feed
+
+    def context_parallel(
+        self, buffers: Sequence[Tensor], dims: Sequence[int], kept: Sequence[Tensor]
+    ) -> AbstractContextManager[None]:
+        """Divide the sequences of `buffers` inside it, and those that are `kept` for good."""
+        return nullcontext()
+
+    def require_whole_samples(self, call: str) -> None:
+        """Refuse `call` inside `context_parallel`."""
+
+    def forward_backward(
+        self, model: nn.Module, step: Step, backward: Callable[..., None]
+    ) -> Tensor:
+        """`backward` is that of the accumulation."""
+        loss = step.loss(model(*step.args, **step.kwargs), step.target)
+        backward(loss, step.weight)
+        return loss.detach()
 
     def feed(self, batches: Iterator[Any], non_blocking: bool) -> Iterator[Any]:
         """`batches`, one for one, on the device. It may read ahead."""

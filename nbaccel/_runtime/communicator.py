@@ -178,11 +178,16 @@ class TorchCommunicator(Communicator):
         data = _tensor_of(pickle.dumps(value))
         length = _tensor_of(len(data).to_bytes(_LENGTH, "little"))
         peers = [peer for peer in range(ranks) if peer != me]
-        sending = [dist.isend(part, peer, group) for peer in peers for part in (length, data)]
+        sending = [
+            dist.isend(part, group=group, group_dst=peer)
+            for peer in peers
+            for part in (length, data)
+        ]
         values = [value] * ranks
         for peer in peers:
-            dist.recv(size := _empty(_LENGTH), peer, group)
-            dist.recv(body := _empty(int.from_bytes(size.numpy().tobytes(), "little")), peer, group)
+            dist.recv(size := _empty(_LENGTH), group=group, group_src=peer)
+            body = _empty(int.from_bytes(size.numpy().tobytes(), "little"))
+            dist.recv(body, group=group, group_src=peer)
             values[peer] = pickle.loads(body.numpy().tobytes())
         for work in filter(None, sending):
             work.wait()
@@ -204,5 +209,5 @@ class TorchCommunicator(Communicator):
     def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
         result = tensor.detach().clone(memory_format=torch.contiguous_format)
         if result.numel():
-            dist.broadcast(as_bytes(result), source, group=self._group_for(tensor))
+            dist.broadcast(as_bytes(result), group=self._group_for(tensor), group_src=source)
         return result

@@ -123,6 +123,13 @@ def restore(state: Mapping[str, Any], device: torch.device | None = None) -> Non
         module.set_rng_state(saved["state"], device)
 
 
+def seed_from(state: State, *salt: int) -> int:
+    """A seed that follows from the state of torch's generators, and takes no draw from them."""
+    parts = [state["torch"], *([state["device"]["state"]] if "device" in state else [])]
+    data = b"".join(part.numpy().tobytes() for part in parts)
+    return xxhash.xxh3_64_intdigest(pickle.dumps(salt, 4) + data) >> 2
+
+
 def _device_module(device: torch.device) -> Any:
     module = _Xla if device.type == "xla" else getattr(torch, device.type, None)
     return module if hasattr(module, "get_rng_state") else None

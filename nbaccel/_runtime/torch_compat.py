@@ -75,6 +75,8 @@ store_of = _global("torch.distributed.distributed_c10d:_get_process_group_store"
 unawaited_functional_calls = _global("torch._C._distributed_c10d:_get_work_registry_size")
 graph_task_id = _global("torch._C:_current_graph_task_id")
 """-1 outside a backward pass."""
+flatten_mesh = _method("_flatten")
+"""Gives a `DeviceMesh` a name for several of its dimensions together."""
 FLAT_COLLECTIVES = ("_allgather_base", "_reduce_scatter_base")
 """Methods of `ProcessGroup`. Newer releases have public names for them."""
 GROUP_MAKER = "_new_process_group_helper"
@@ -216,6 +218,12 @@ def call_uncompiled(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 def set_compiled_call(module: nn.Module, call: Callable[..., Any]) -> None:
     _get(module, "_call_impl")
     _set(module, "_compiled_call_impl", call)
+
+
+def inner_call(module: nn.Module) -> Callable[..., Any]:
+    """What calling `module` runs now, hooks included. `set_compiled_call` replaces it."""
+    call: Callable[..., Any] = _get(module, "_compiled_call_impl") or _get(module, "_call_impl")
+    return call
 
 
 def assumed_devices() -> dict[str, int]:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
 
+from nbaccel._config.mesh_shape import MeshShape
 from nbaccel._config.resolve import resolve
 from nbaccel._config.settings import Settings
 from nbaccel._engine.options import InitProcessGroupKwargs
@@ -33,6 +34,7 @@ _BACKENDS = {
     "xla": Backend("xla.strategy.Xla", detect=chips.are_wanted),
 }
 _DEFAULT = "ddp"
+_ON_A_MESH = Backend("mesh.strategy.MeshParallel")
 
 _thread = threading.local()
 
@@ -42,7 +44,12 @@ def choose(settings: Settings) -> type[Strategy]:
     name = next(detected, _DEFAULT) if settings.strategy is None else settings.strategy
     if name not in _BACKENDS:
         raise ConfigError(f"strategy={name!r} is not one of {', '.join(_BACKENDS)}.")
-    module, _, kind = _BACKENDS[name].home.rpartition(".")
+    backend, shape = _BACKENDS[name], MeshShape.asked(settings.parallelism_config)
+    if not shape.only_replicates and name not in ("ddp", "fsdp"):
+        raise ConfigError(f"A mesh with {shape} cannot be combined with the strategy {name!r}.")
+    if not shape.only_replicates or (name == "fsdp" and shape != MeshShape()):
+        backend = _ON_A_MESH
+    module, _, kind = backend.home.rpartition(".")
     strategy: type[Strategy] = getattr(import_module(f"{__package__}.{module}"), kind)
     return strategy
 

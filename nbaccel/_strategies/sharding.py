@@ -8,14 +8,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed import HashStore
 
 from nbaccel._bigmodel.matching import match
 from nbaccel._bigmodel.reader import Checkpoint
 from nbaccel._bigmodel.weights import list_weights
 from nbaccel._engine.strategy import Context, Strategy
-from nbaccel._runtime import groups
-from nbaccel._runtime.communicator import TorchCommunicator
+from nbaccel._runtime.mesh import default_group
 from nbaccel._runtime.torch_compat import own_buffers
 from nbaccel._strategies import shards, state, unsharding
 from nbaccel._strategies.shards import Stored
@@ -32,13 +30,7 @@ class Sharding(Strategy):
 
     def world(self) -> dist.ProcessGroup:
         """The default group, which these libraries need even when there is one rank."""
-        if isinstance(self.communicator, TorchCommunicator):
-            return self.communicator.world()
-        if not dist.is_initialized():
-            backend = groups.backend_for(self.device)
-            dist.init_process_group(backend, store=HashStore(), rank=0, world_size=1)
-        assert dist.group.WORLD is not None
-        return dist.group.WORLD
+        return default_group(self.communicator)
 
     def refuse_quantized(self, model: nn.Module) -> None:
         if name := next((n for n, p in model.named_parameters() if state.is_quantized(p)), None):

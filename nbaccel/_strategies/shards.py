@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from nbaccel._runtime.communicator import Communicator
+from nbaccel._strategies.absent import Absent
 
 Index = tuple[int, ...]
 
@@ -63,7 +64,7 @@ class Stored:
         """Give a tensor of this shape, or this rank's part of a `DTensor`, these values."""
         if is_dtensor(target):
             self.fill(of_dtensor(target))
-        else:
+        elif not isinstance(target, Absent):
             self.fill(Shards(self.shape, self.dtype, Stored.of(target).blocks))
 
     def read(self, device: torch.device | None = None) -> Tensor:
@@ -143,12 +144,12 @@ def of_dtensor(tensor: Any) -> Shards:
 
     mesh = tensor.device_mesh
     offset, size, is_replica = [0] * tensor.ndim, list(tensor.shape), False
-    for axis, (placement, place) in enumerate(
-        zip(tensor.placements, mesh.get_coordinate(), strict=True)
-    ):
+    axes = enumerate(zip(tensor.placements, mesh.get_coordinate(), strict=True))
+    # FSDP's cut is strided where it divides what tensor parallelism, a later axis, has cut first.
+    for axis, (placement, place) in sorted(axes, key=lambda each: _is_strided(each[1][0])):
         if placement.is_replicate():
             is_replica |= place > 0
-        elif type(placement) is Shard:
+        elif type(placement) is Shard or _is_strided(placement):
             # As `torch.chunk` cuts: equal parts rounded up, so the last ones are short or empty.
             part = -(-size[placement.dim] // mesh.size(axis))
             start = min(part * place, size[placement.dim])
@@ -159,6 +160,10 @@ def of_dtensor(tensor: Any) -> Shards:
     local = tensor.detach().to_local()
     blocks = (Block(tuple(offset), local),) if local.numel() else ()
     return Shards(tuple(tensor.shape), tensor.dtype, blocks, is_replica)
+
+
+def _is_strided(placement: object) -> bool:
+    return hasattr(placement, "split_factor")
 
 
 def is_sharded(value: object) -> bool:

@@ -70,17 +70,24 @@ class ParameterGatherer:
         """In a launch, a rank has to keep its shards until the others have returned."""
         recovery.cannot_regroup(self, strategy)
 
-    def register(self, parameter: Tensor, join: Join) -> None:
-        number, own = next(self._numbers), partial(join, parameter)
+    def offer(self, own: Callable[[], Any]) -> Callable[[], Any]:
+        """A function with which any rank has all ranks run their `own`, and gets its result."""
+        number = next(self._numbers)
         self._joins[number] = own
         if _launch is not None:
             _launch.gatherer = self
             self._kept.append(own)
+        return lambda: self._round(number, own)[number]
+
+    def register(self, parameter: Tensor, join: Join) -> None:
+        fetch = self.offer(partial(join, parameter))
 
         def reduce() -> tuple[Any, ...]:
-            values = self._round(number, own)[number]
-            is_kept = _launch is None or _launch.keeps_result
-            return nn.Parameter, (values if is_kept else torch.empty(0), parameter.requires_grad)
+            values = fetch()
+            values = values if _launch is None or _launch.keeps_result else torch.empty(0)
+            if not isinstance(parameter, nn.Parameter):
+                return wrappers.reduce_to(values)  # a buffer of one stage
+            return nn.Parameter, (values, parameter.requires_grad)
 
         wrappers.set_reducer(parameter, reduce)
 

@@ -21,6 +21,8 @@ from nbaccel._engine.options import KwargsHandler as KwargsHandler
 from nbaccel._engine.options import PrecisionType as PrecisionType
 from nbaccel._engine.options import ProfileKwargs as ProfileKwargs
 from nbaccel._engine.options import ProjectConfiguration as ProjectConfiguration
+from nbaccel._engine.parallelism import MegatronLMPlugin as MegatronLMPlugin
+from nbaccel._engine.parallelism import ParallelismConfig as ParallelismConfig
 from nbaccel._engine.seeding import RNGType as RNGType
 from nbaccel._helpers.availability import *  # noqa: F403
 from nbaccel._helpers.environment import clear_environment as clear_environment

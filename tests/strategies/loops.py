@@ -30,7 +30,10 @@ class Training:
         # Only rank 0 has the right weights.
         model = build(accelerator.process_index) if model is None else model
         optimizer = make(model)
-        loader = DataLoader(dataset(), BATCH // accelerator.num_processes)
+        mesh = accelerator.parallelism_config
+        self.is_pipeline = mesh and mesh.pp_enabled
+        shares = mesh.data_parallel_size if mesh else accelerator.num_processes
+        loader = DataLoader(dataset(), BATCH // shares)
         self.model, self.optimizer, self.loader, self.scheduler = accelerator.prepare(
             model, optimizer, loader, schedule(optimizer)
         )
@@ -42,8 +45,10 @@ class Training:
     def batch(self, words, labels, max_norm=MAX_NORM):
         accelerator = self.accelerator
         with accelerator.accumulate(self.model):
-            loss = self.loss(words, labels)
-            accelerator.backward(loss)
+            if self.is_pipeline:
+                loss = accelerator.forward_backward(self.model, words, labels, cross_entropy)
+            else:
+                accelerator.backward(loss := self.loss(words, labels))
             if accelerator.sync_gradients and max_norm:
                 self.norms.append(accelerator.clip_grad_norm_(self.model.parameters(), max_norm))
             self.optimizer.step()
@@ -96,18 +101,22 @@ def uneven_steps(**options):
     options["gradient_accumulation_steps"] = 1
     training = Training(**options)
     accelerator, model, optimizer = training.accelerator, training.model, training.optimizer
-    losses = (cross_entropy(model(words), labels) for words, labels in training.loader)
-    accelerator.backward(next(losses))
-    accelerator.backward(next(losses))
+    batches = iter(training.loader)
+
+    def backward(**weight):
+        accelerator.forward_backward(model, *next(batches), cross_entropy, **weight)
+
+    backward()
+    backward()
     accelerator.clip_grad_value_(model.parameters(), 0.01)
     optimizer.step()
     optimizer.zero_grad()
-    accelerator.backward(next(losses))
+    backward()
     optimizer.zero_grad()
     accelerator.gradient_accumulation_steps = 2
     for weight in (1, 3):
         with accelerator.accumulate(model):
-            accelerator.backward(next(losses), weight=weight)
+            backward(weight=weight)
             optimizer.step()
             optimizer.zero_grad()
     return training.weights()
@@ -116,7 +125,8 @@ def uneven_steps(**options):
 def in_bf16(**options):
     training = Training(mixed_precision="bf16", **options).run()
     words = dataset().tensors[0].to(training.accelerator.device)
-    return {"dtype": training.model(words).dtype, "model": training.model}
+    with torch.set_grad_enabled(not training.is_pipeline):
+        return {"dtype": training.model(words).dtype, "model": training.model}
 
 
 def timed_in_bf16(**options):

@@ -8,7 +8,7 @@ from safetensors.torch import load_model
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 
-from nbaccel import DeepSpeedPlugin, notebook_launcher
+from nbaccel import DeepSpeedPlugin, ParallelismConfig, notebook_launcher
 from nbaccel import FullyShardedDataParallelPlugin as Fsdp
 from tests.strategies import loops, support, xla
 from tests.strategies.support import assert_ordinary, assert_same_weights
@@ -32,7 +32,14 @@ def zero(stage, ranks=2, **options):
     return Way("DEEPSPEED", ranks, {"deepspeed_plugin": plugin})
 
 
+def mesh(**sizes):
+    plan = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise", "embedding": "embedding_rowwise"}
+    config = ParallelismConfig(tp_plan=plan, **sizes)
+    return Way("FSDP", config.total_size, {"parallelism_config": config})
+
+
 QUICK = {
+    "tp-pp": mesh(tp_size=2, pp_size=2),
     "ddp": Way("MULTI_CPU", options={"cpu": True}),
     "fsdp": fsdp(ranks=3),
     "fsdp-offloaded": fsdp(
@@ -44,6 +51,10 @@ SLOW = {
     "fsdp-hybrid": fsdp(ranks=4, sharding_strategy="HYBRID_SHARD", shard_size=2),
     "fsdp-unsharded": fsdp(sharding_strategy="NO_SHARD", ignored_modules=r"blocks\.2"),
     "fsdp-compiled": Way("FSDP", 2, {"fsdp_plugin": Fsdp(), "dynamo_backend": "aot_eager"}),
+    "tp-three": mesh(tp_size=3),
+    "pp-three": mesh(pp_size=3),
+    "tp-fsdp": mesh(tp_size=2, dp_shard_size=2),
+    "pp-fsdp": mesh(pp_size=2, dp_shard_size=2),
     "zero1": zero(1),
     "zero2": zero(2, ranks=3),
     "zero3": zero(3, ranks=3),

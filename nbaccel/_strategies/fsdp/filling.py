@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from nbaccel._bigmodel.weights import Weight, list_weights
 from nbaccel._runtime import torch_compat
 from nbaccel._runtime.communicator import Communicator
+from nbaccel._strategies.absent import Absent
 from nbaccel._strategies.shards import is_dtensor, local
 from nbaccel.errors import ConfigError
 
@@ -21,7 +22,7 @@ class Filler:
         communicator: Communicator,
         initialise: Callable[[nn.Module], None] | None,
     ) -> None:
-        self._model, self._communicator, self._initialise = model, communicator, initialise
+        self.model, self._communicator, self._initialise = model, communicator, initialise
         weights = list_weights(model)
         outlines = [(w.name, tuple(w.tensor.shape), w.tensor.dtype) for w in weights]
         mine = outlines, [weight.tensor.is_meta for weight in weights]
@@ -53,10 +54,18 @@ class Filler:
             if weight in empty:
                 values = torch.empty(old.shape, dtype=old.dtype, device="meta")
             else:
+                old = self._whole(old)
                 mine = old.detach().to(device) if is_first else torch.empty_like(old, device=device)
                 values = self._communicator.broadcast(mine.contiguous())
             # A new object, or an optimizer that holds the old one would keep it on the device.
-            weight.replace(values)
+            weight.replace(self._kept(weight, values))
+
+    def _whole(self, given: Tensor) -> Tensor:
+        return given
+
+    def _kept(self, weight: Weight, values: Tensor) -> Tensor:
+        """What this rank keeps of a weight's `values`."""
+        return values
 
     def allocate(self, home: torch.device) -> None:
         """Give memory to the weights that are still empty. Shards live on `home`."""
@@ -64,19 +73,26 @@ class Filler:
             return
         for weight in (weight for weight in self._empty if weight.tensor.is_meta):
             _allocate(weight, home if is_dtensor(weight.tensor) else self._communicator.device)
+        self._await_values()
+
+    def _await_values(self) -> None:
         # FSDP then takes up the new parameters.
-        torch_compat.apply_to_tensors(self._model, lambda tensor: tensor)
-        self._check = self._model.register_forward_pre_hook(self._require_values, prepend=True)
+        torch_compat.apply_to_tensors(self.model, lambda tensor: tensor)
+        self._check = self.model.register_forward_pre_hook(self._require_values, prepend=True)
 
     def _require_values(self, *_: object) -> None:
-        mine = [weight.name for weight in self._empty if local(weight.tensor).isnan().any()]
+        self.refuse_empty()
+        self._check.remove()
+
+    def refuse_empty(self) -> None:
+        here = (weight for weight in self._empty if not isinstance(weight.tensor, Absent))
+        mine = [weight.name for weight in here if local(weight.tensor).isnan().any()]
         for names in filter(None, self._communicator.exchange("forward()", mine)):
             raise ConfigError(
                 f"{names[0]} was empty when the model was prepared, and still has no values. "
                 "Call load_checkpoint_in_model(model, folder) or accelerator.load_state(folder) "
                 "after prepare, or give the FSDP plugin a param_init_fn."
             )
-        self._check.remove()
 
 
 def _allocate(weight: Weight, device: torch.device) -> None:

@@ -97,7 +97,7 @@ class FullySharded(Sharding):
         chosen = blocks.choose(model, options.wrapping)
         blocks.whole_parameters(model, options.ignored)  # A mistake is found before any change.
         self.refuse_quantized(model)
-        filler = filling.Filler(model, self.communicator, options.initialise)
+        filler = self._filler(model)
         is_native = options.recompute and activations.recompute_natively(model)
         self.transform(model)
         with unsharding.reverted_on_return(model, _reshard):
@@ -112,30 +112,42 @@ class FullySharded(Sharding):
             norms = [m for m in model.modules() if self._casts and has_statistics(m)]
             for block in (*blocks.separable(model, [*chosen, *norms]), model):
                 filler.bring(block)
-                block.register_forward_hook(_without_views)
-                fully_shard(
-                    block,
-                    mesh=self._mesh,
-                    reshard_after_forward=options.reshard,
-                    mp_policy=MixedPrecisionPolicy() if block in norms else self._policy,
-                    offload_policy=self._offload,
-                    ignored_params=set(blocks.whole_parameters(model, options.ignored)),
-                )
-                if self.device.type == "cpu" or self._mesh.size() == 1:
-                    # Asked for a mean, torch 2.8's gloo gives the sum, and NCCL errs on one rank.
-                    cast(FSDPModule, block).set_force_sum_reduction_for_comms(True)
-            if hasattr(model, "generate"):
-                # peft's goes straight to the model inside, past the root's hooks.
-                register_fsdp_forward_method(model, "generate")
+                whole = set(blocks.whole_parameters(model, options.ignored))
+                self._shard_block(block, whole, block in norms, filler)
             is_offloaded = isinstance(self._offload, CPUOffloadPolicy)
             filler.allocate(torch.device("cpu") if is_offloaded else self.device)
             vars(model)["_nbaccel_load"] = partial(load_in_place, model, Stored.copy_to)
+            self._finish(model, filler)
         if not chosen and options.wrapping.policy != "NO_WRAP" and self._is_large(model):
             warnings.warn(
                 f"FSDP found no blocks in this {type(model).__name__}, so all of it is gathered "
                 "at once. Name their class in transformer_cls_names_to_wrap.",
                 stacklevel=1,
             )
+
+    def _filler(self, model: nn.Module) -> filling.Filler:
+        return filling.Filler(model, self.communicator, self._options.initialise)
+
+    def _shard_block(
+        self, block: nn.Module, whole: set[nn.Parameter], is_norm: bool, filler: filling.Filler
+    ) -> None:
+        block.register_forward_hook(_without_views)
+        fully_shard(
+            block,
+            mesh=self._mesh,
+            reshard_after_forward=self._options.reshard,
+            mp_policy=MixedPrecisionPolicy() if is_norm else self._policy,
+            offload_policy=self._offload,
+            ignored_params=whole,
+        )
+        if self.device.type == "cpu" or self._mesh.size() == 1:
+            # Asked for a mean, torch 2.8's gloo gives the sum, and NCCL errs on one rank.
+            cast(FSDPModule, block).set_force_sum_reduction_for_comms(True)
+
+    def _finish(self, model: nn.Module, filler: filling.Filler) -> None:
+        if hasattr(model, "generate"):
+            # peft's goes straight to the model inside, past the root's hooks.
+            register_fsdp_forward_method(model, "generate")
 
     def _is_large(self, model: nn.Module) -> bool:
         size = sum(parameter.numel() for parameter in model.parameters())
@@ -172,7 +184,7 @@ class FullySharded(Sharding):
         ranks = self.communicator.topology.world_size
         for parameter in (p for group in optimizer.param_groups for p in group["params"]):
             if is_dtensor(parameter):
-                _shard_state(optimizer.state.get(parameter, {}), parameter)
+                shard_state(optimizer.state.get(parameter, {}), parameter)
             elif parameter in self._whole and parameter.grad is not None:
                 parameter.grad = self.communicator.all_reduce(parameter.grad) / ranks
 
@@ -215,7 +227,7 @@ def _gradients(parameters: Any) -> list[Tensor]:
     return [local(parameter.grad) for parameter in parameters if parameter.grad is not None]
 
 
-def _shard_state(moments: dict[str, Any], parameter: Tensor) -> None:
+def shard_state(moments: dict[str, Any], parameter: Tensor) -> None:
     """An optimizer may have whole state from before `prepare`: Adagrad always has."""
     for key, value in moments.items():
         if type(value) is Tensor and value.shape == parameter.shape:

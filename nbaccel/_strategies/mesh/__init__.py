@@ -1,0 +1,1 @@
+"""Tensor, pipeline and context parallelism, each a function applied to a model before FSDP."""
