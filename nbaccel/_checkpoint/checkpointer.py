@@ -24,6 +24,7 @@ from nbaccel._runtime import optimizer_steps, recovery, rng, wrappers
 from nbaccel._runtime.communicator import TorchCommunicator
 from nbaccel._runtime.topology import Topology
 from nbaccel._strategies import shards, state
+from nbaccel._strategies.fsdp import quantized
 from nbaccel.errors import CheckpointError, ConfigError
 
 Folder = str | os.PathLike[str]
@@ -53,6 +54,11 @@ class Checkpointer:
 
     def save_model(self, model: nn.Module, directory: Folder, limit: int | str, safe: bool) -> None:
         folder, ranks = Path(directory).expanduser(), self._ranks("save_model()")
+        if names := quantized.sharded_names(wrappers.plain(model)):
+            raise CheckpointError(
+                f"save_model() cannot write {names[0]}, which is quantised. Save the adapters, "
+                "with save_pretrained(folder, state_dict=accelerator.get_state_dict(model))."
+            )
         weights = state.of_model(model).get()
         sharded = any(map(shards.is_sharded, weights.values()))
         if not sharded:

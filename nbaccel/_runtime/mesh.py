@@ -39,7 +39,7 @@ class GroupCommunicator(TorchCommunicator):
         return self.host
 
     def _group_for(self, tensor: Tensor) -> dist.ProcessGroup:
-        return self.host if tensor.is_cpu else self.on_device  # type: ignore[no-any-return]
+        return self.host if tensor.is_cpu else self.on_device
 
 
 class Mesh:

@@ -36,7 +36,7 @@ class Sharding(Strategy):
         if name := next((n for n, p in model.named_parameters() if state.is_quantized(p)), None):
             raise ConfigError(
                 f"{name} is quantised, which {self.name} cannot shard. Load the model without "
-                "quantization, or train LoRA on top of it under DDP."
+                "quantization, or train LoRA on top of it under DDP or FSDP."
             )
 
     def match_norms_to_weights(self, model: nn.Module) -> None:

@@ -142,9 +142,12 @@ def test_a_checkpoint_holds_quantised_weights_without_a_pickle(tmp_path, quantiz
         first.save_model(saved, tmp_path / "export")
 
 
-def test_fsdp_refuses_a_quantised_model(file):
-    model = load_checkpoint_and_dispatch(empty(), file, quantization="int8")
-    with pytest.raises(ConfigError, match="is quantised, which FSDP cannot shard"):
+def test_fsdp_refuses_a_quantised_weight_that_is_offloaded(file, tmp_path):
+    model = load_checkpoint_and_dispatch(
+        empty(), file, "disk", offload_folder=tmp_path, quantization="int8"
+    )
+    model.requires_grad_(False)
+    with pytest.raises(ConfigError, match="FSDP cannot shard it: it is offloaded"):
         Accelerator(cpu=True, fsdp_plugin=FullyShardedDataParallelPlugin()).prepare(model)
 
 

@@ -30,7 +30,7 @@ from nbaccel._engine.precision import Precision
 from nbaccel._engine.strategy import Context
 from nbaccel._runtime import nested, recovery, torch_compat, wrappers
 from nbaccel._strategies import shards, unsharding
-from nbaccel._strategies.fsdp import activations, blocks, filling, plugin
+from nbaccel._strategies.fsdp import activations, blocks, filling, plugin, quantized
 from nbaccel._strategies.sharding import Sharding, around_forward, has_statistics, load_in_place
 from nbaccel._strategies.shards import Stored, is_dtensor, local
 from nbaccel.errors import ConfigError
@@ -96,11 +96,13 @@ class FullySharded(Sharding):
         options = self._options = self._read_options()  # peft's recipes edit the plugin late.
         chosen = blocks.choose(model, options.wrapping)
         blocks.whole_parameters(model, options.ignored)  # A mistake is found before any change.
-        self.refuse_quantized(model)
+        quantized.check(model, self.device)
+        quantized.take_apart(model, self.device)
         filler = self._filler(model)
         is_native = options.recompute and activations.recompute_natively(model)
         self.transform(model)
-        with unsharding.reverted_on_return(model, _reshard):
+        with unsharding.reverted_on_return(model, _tidy):
+            quantized.assemble_for_each_call(model)
             if options.recompute and not is_native:
                 activations.recompute(chosen)
             if options.offload_activations:
@@ -213,6 +215,11 @@ class FullySharded(Sharding):
         with implicit_replication():  # as in `unscale`
             return super().step(optimizer, closure)
 
+    def full_state_dict(self, model: nn.Module) -> dict[str, Any]:
+        whole = super().full_state_dict(model)
+        quantized.assemble_in_state(wrappers.plain(model), whole)
+        return whole
+
     def state_dict(self, parameters: Sequence[Tensor]) -> dict[str, Any]:
         return {"gradients": [None if p.grad is None else local(p.grad) for p in parameters]}
 
@@ -244,6 +251,7 @@ def _without_views(_module: nn.Module, _inputs: Any, output: Any) -> Any:
     return nested.apply(own, output)
 
 
-def _reshard(module: nn.Module, _copy: nn.Module) -> None:
+def _tidy(module: nn.Module, copy: nn.Module) -> None:
     if isinstance(module, FSDPModule):
         module.reshard()
+    quantized.assemble_in_copy(copy)

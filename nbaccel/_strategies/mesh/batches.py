@@ -19,7 +19,9 @@ def of_first_rank(batches: Iterator[Any], mesh: Mesh) -> Iterator[Any]:
     peers = mesh.model_copy()
     while True:
         mine = [batch for _, batch in zip(range(1), batches, strict=False)]
-        first = peers.share("the loader", [] if peers.topology.rank else nested.on_host(mine))
+        first: list[Any] = peers.share(
+            "the loader", [] if peers.topology.rank else nested.on_host(mine)
+        )
         if len(first) != len(mine):
             raise ConfigError(
                 "This loader gives different numbers of batches to the ranks of one model copy. "

@@ -188,7 +188,7 @@ class TransformersInputs:
         self._require_full_attention(length)
 
         def whole(name: str) -> Any:
-            value = given.get(name)
+            value: Any = given.get(name)
             is_part = value is not None and value.ndim == 2 and value.shape[1] == part
             return sequences.joined(value) if is_part else value
 

@@ -22,7 +22,7 @@ from nbaccel._runtime import recovery, wrappers
 from nbaccel._runtime.mesh import Mesh
 from nbaccel._strategies import unsharding
 from nbaccel._strategies.absent import Absent
-from nbaccel._strategies.fsdp import filling, plugin
+from nbaccel._strategies.fsdp import filling, plugin, quantized
 from nbaccel._strategies.fsdp.strategy import FullySharded, shard_state
 from nbaccel._strategies.mesh import batches, optimizers, state, tensor
 from nbaccel._strategies.mesh import model as on_mesh
@@ -110,6 +110,11 @@ class MeshParallel(FullySharded):
                 raise ConfigError(
                     "A part of this model is on a mesh already. Prepare it as a whole."
                 )
+            if self.mesh.shape.tp * self.mesh.shape.pp > 1 and (found := quantized.weights(model)):
+                raise ConfigError(
+                    f"{found[0].name} is quantised, which tp_size and pp_size do not support. "
+                    "Shard it with dp_shard_size."
+                )
             tensor.take_over_from_transformers(model, self.mesh.shape.tp)
             self._shard(model)
             done = vars(model)[on_mesh.ATTRIBUTE]
@@ -125,10 +130,6 @@ class MeshParallel(FullySharded):
 
     def _joined(self, stages: state.Stages, weight: Tensor) -> Tensor:
         return self.unshard(state.as_shards(weight, stages, self.mesh))  # type: ignore[no-any-return]
-
-    def refuse_quantized(self, model: nn.Module) -> None:
-        if self.mesh.shape.tp * self.mesh.shape.pp > 1:
-            super().refuse_quantized(model)
 
     def transform(self, model: nn.Module) -> nn.Module:
         if self.mesh.shape.pp > 1:  # A stage ends in the middle of the model's `forward`.

@@ -163,4 +163,4 @@ def _is_theirs(value: Any) -> bool:
 @torch.no_grad()
 def whole(weight: Tensor) -> Tensor:
     """One that transformers has divided, for as long as it takes to divide it anew."""
-    return weight.full_tensor() if is_dtensor(weight) else weight  # type: ignore[no-any-return]
+    return weight.full_tensor() if is_dtensor(weight) else weight
