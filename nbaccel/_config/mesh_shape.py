@@ -9,6 +9,7 @@ from nbaccel.errors import ConfigError
 
 PREFIX = "parallelism_config_"
 """Of each key in the settings' `parallelism_config`."""
+MICROBATCHES_PER_STAGE = 4
 REST = -1
 """As a data-parallel size: as many as the other sizes leave room for."""
 

@@ -58,6 +58,7 @@ def check(settings: Settings) -> list[Check]:
 
 
 def _plan(settings: Settings) -> plan.Plan:
+    settings = replace(settings, parallelism_config={})  # Its model is too small for a mesh.
     """This machine alone, without the settings that are meant to change a result."""
     zero = {key: value for key, value in settings.deepspeed_config.items() if key == "zero_stage"}
     alone = replace(

@@ -110,7 +110,7 @@ class Strategy:
         self.mesh: Mesh | None = None
         self.parallelism_config: parallelism.ParallelismConfig | None = None
         given, section = context.parallelism_config, context.settings.parallelism_config
-        if given is not None or section:
+        if given is not None or MeshShape.asked(section) != MeshShape():
             shape = MeshShape.asked(section).fitted(self.communicator.topology.world_size)
             self.mesh = Mesh(shape, self.communicator)
             self.parallelism_config = parallelism.in_force(given, section, shape)

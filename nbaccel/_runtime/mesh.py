@@ -1,7 +1,8 @@
 """The ranks as a grid, with a communicator along each of its dimensions."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
@@ -14,6 +15,8 @@ from nbaccel._runtime.topology import Topology
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
+
+T = TypeVar("T")
 
 _JOINED = {
     "dp": ("dp_replicate", "dp_shard"),
@@ -49,33 +52,54 @@ class Mesh:
         self.shape, self.communicator = shape, communicator
         self.place = shape.place_of(communicator.topology.rank)
 
-    def _once(self, key: Any, make: Callable[[], Any]) -> Any:
+    def _once(self, key: Any, make: Callable[[], T]) -> T:
         made = _made.setdefault(default_group(self.communicator), {})
         if (key := (self.shape, self.communicator.device.type, key)) not in made:
             made[key] = make()
-        return made[key]
+        return cast(T, made[key])
+
+    def _grid(self, sizes: dict[str, int]) -> "DeviceMesh":
+        from torch.distributed.device_mesh import init_device_mesh
+
+        kind, shape = self.communicator.device.type, tuple(sizes.values())
+        make = partial(init_device_mesh, kind, shape, mesh_dim_names=tuple(sizes))
+        return self._once(tuple(sizes), make)
 
     @property
     def device_mesh(self) -> "DeviceMesh":
-        def make() -> Any:
-            from torch.distributed.device_mesh import init_device_mesh
+        self._dimensions()
+        return self._grid(self.shape._asdict())
 
-            kind, names = self.communicator.device.type, MeshShape._fields
-            mesh = init_device_mesh(kind, tuple(self.shape), mesh_dim_names=names)
-            for name, parts in _JOINED.items():
-                torch_compat.flatten_mesh(mesh[parts], name)
-            return mesh
+    def _dimensions(self) -> dict[str, "DeviceMesh"]:
+        def make() -> dict[str, "DeviceMesh"]:
+            mesh = self._grid(self.shape._asdict())
+            joined = {n: torch_compat.flatten_mesh(mesh[parts], n) for n, parts in _JOINED.items()}
+            return {name: mesh[name] for name in MeshShape._fields} | joined
 
-        return self._once("mesh", make)  # type: ignore[no-any-return]
+        return self._once("dimensions", make)
+
+    @property
+    def of_weights(self) -> "DeviceMesh":
+        """The mesh with `cp` counted into `dp_shard`: ranks that divide a sequence have different
+        gradients too, and so can shard the weights.
+        """
+        sizes = self.shape._asdict()
+        if self.shape.cp > 1:
+            sizes["dp_shard"] *= sizes.pop("cp")
+        return self._grid(sizes)
 
     def along(self, name: str) -> Communicator:
         """The ranks that differ from this one only in that dimension of `device_mesh`."""
-        lines = self.shape.lines(*_JOINED.get(name, (name,)))
-        return self._among(lines, lambda: self.device_mesh[name].get_group())
+
+        def make() -> Communicator:
+            lines = self.shape.lines(*_JOINED.get(name, (name,)))
+            return self._among(lines, lambda: self._dimensions()[name].get_group())
+
+        return self._once(name, make)
 
     def model_copy(self) -> Communicator:
         """The ranks that work on this one's batch. It carries host data only."""
-        return self._among(self.shape.lines("pp", "cp", "tp"), None)
+        return self._once("copy", lambda: self._among(self.shape.lines("pp", "cp", "tp"), None))
 
     def between_stages(self, stages: Sequence[int]) -> Communicator:
         """This rank's peers in those stages of the pipeline. It is alone if it is in none."""

@@ -215,7 +215,7 @@ def call_uncompiled(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return module._call_impl(*args, **kwargs)
 
 
-def set_compiled_call(module: nn.Module, call: Callable[..., Any]) -> None:
+def set_compiled_call(module: nn.Module, call: Callable[..., Any] | None) -> None:
     _get(module, "_call_impl")
     _set(module, "_compiled_call_impl", call)
 

@@ -138,7 +138,7 @@ def test_a_folder_needs_only_its_config_and_a_file_only_its_header(tmp_path):
 def test_the_tables_say_what_fits_and_escape_the_name(resident, tmp_path):
     file = save(resident, tmp_path / "<b>&.safetensors")
     estimate = estimate_memory(file, num_devices=2, device_memory="200KB")
-    verdicts = [row.fits for row in estimate.rows]
+    verdicts = [row.fits for row in (*estimate.rows, *estimate.meshes)]
     assert set(verdicts) == {True, False}
     assert repr(estimate).count("B yes") == verdicts.count(True)
     assert estimate._repr_html_().count("fits: no") == verdicts.count(False)

@@ -104,10 +104,9 @@ def test_keys_of_early_releases_are_read(write, dump, keys, expected):
     ("text", "name"),
     [
         ("compute_environment: AMAZON_SAGEMAKER\nec2_instance_type: ml.p3", "SageMaker"),
-        ("distributed_type: MEGATRON_LM", "Megatron-LM"),
-        ("megatron_lm_config: {megatron_lm_tp_degree: 2}", "Megatron-LM"),
+        ("megatron_lm_config: {megatron_lm_gradient_clipping: 1.0}", "gradient_clipping"),
         ("distributed_type: MULTI_MLU", "MLU"),
-        ("parallelism_config: {parallelism_config_tp_size: 2}", "tensor parallelism"),
+        ("parallelism_config: {parallelism_config_sp_size: 2}", "sequence parallelism"),
         ("mixed_precision: fp8\nfp8_config: {backend: TE}", "backend TE"),
         ("num_machines: 2\ndeepspeed_config: {deepspeed_multinode_launcher: pdsh}", "pdsh"),
         ("tpu_use_cluster: true", "TPU pod"),

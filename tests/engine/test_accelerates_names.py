@@ -66,8 +66,8 @@ def test_every_name_can_be_imported_or_says_what_to_use():
 
 
 def test_a_refused_name_is_absent_for_code_that_looks_for_it():
-    with pytest.raises(AttributeError, match=r"'MegatronLMPlugin'.* use FSDP or DeepSpeed"):
-        _ = utils.MegatronLMPlugin
+    with pytest.raises(AttributeError, match=r"'MegatronEngine'.* Use `ParallelismConfig`"):
+        _ = utils.MegatronEngine
     with pytest.raises(ImportError, match="cannot import name 'gathre'"):
         exec("from nbaccel.utils import gathre")
     many = "".join(f"name{number} = 0\n" for number in range(300))

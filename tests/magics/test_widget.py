@@ -68,6 +68,21 @@ def test_its_settings_are_defaults_that_arguments_override(kernel):
     assert "No ranks" in kernel.run("%nbaccel status").text
 
 
+def test_the_strategy_takes_the_ranks_that_the_meshs_sizes_leave(kernel):
+    kernel.run("""
+        widget = nbaccel.config_widget()
+        control("Processes").value, control("Tensor").value, control("fsdp").value = 3, 2, True
+        control("Apply").click()
+    """)
+    assert "and 3 rank(s) run" in kernel.value("text()")
+    kernel.run("control('Processes').value = 4; control('Apply').click()")
+    assert 'CONFIG={"dp_shard_size": -1, "tp_size": 2}' in kernel.value("repr(widget)")
+    shape = "notebook_launcher(lambda: Accelerator().torch_device_mesh.shape)"
+    assert kernel.value(f"tuple({shape})") == (1, 1, 2, 1, 2)
+    kernel.run("control('Tensor').value = 1; control('ddp').value = True; control('Apply').click()")
+    assert kernel.value("notebook_launcher(lambda: Accelerator().parallelism_config)") is None
+
+
 def test_save_writes_the_file_and_keeps_its_other_keys(kernel):
     file = kernel.cwd / "nbaccel" / "config.yaml"
     file.parent.mkdir()

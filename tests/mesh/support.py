@@ -75,7 +75,7 @@ def build(family, seed=0, **options):
 def batches():
     """They change in length and in size. Each is for all data-parallel ranks together."""
     generator = torch.Generator().manual_seed(1)
-    shapes = (12, 9), (4, 13), (8, 5), (12, 9)
+    shapes = (12, 9), (4, 13), (8, 17), (12, 9)
     return [torch.randint(WORDS, shape, generator=generator) for shape in shapes]
 
 

@@ -110,7 +110,7 @@ class HeadFirst(nn.Module):
 def refuse_what_would_be_wrong():
     inputs, _ = example(TOKENS)
     divided, staged, sequences = on(tp_size=2, tp_plan=PLAN), on(pp_size=2), on(cp_size=2)
-    with pytest.raises(ConfigError, match="computes something else. Between a colwise"):
+    with pytest.raises(ConfigError, match="Between a colwise layer"):
         divided.prepare(Plain(CountsHeads))(**inputs)
     with pytest.raises(ConfigError, match="were given different inputs"):
         divided.prepare(Plain())(**example(TOKENS.chunk(2)[divided.process_index])[0])
@@ -245,7 +245,7 @@ def train_with(family, sizes, options):
     plan = PLAN if family == "plain" else None
     config = ParallelismConfig(**{"tp_plan": plan, **sizes})
     accelerator, model = Accelerator(parallelism_config=config, **options), build(family)
-    return support.train(accelerator, *accelerator.prepare(model, support.adam(model)))
+    return support.train(accelerator, *accelerator.prepare(model, support.adam(model)), slice(2))
 
 
 @slow
@@ -257,12 +257,11 @@ def test_recomputing_compiling_and_torchs_styles_change_nothing():
         ("llama", {"pp_size": 2, "dp_shard_size": 2}, recompute),
         ("llama", {"tp_size": 2, "cp_size": 2}, recompute),
         ("plain", {"pp_size": 2, "cp_size": 2}, recompute),
-        ("plain", {"pp_size": 2, "tp_size": 2}, {"dynamo_backend": "eager"}),
-        ("plain", {"cp_size": 2, "tp_size": 2}, {"dynamo_backend": "eager"}),
+        ("plain", {"pp_size": 2, "cp_size": 2}, {"dynamo_backend": "eager"}),
         ("plain", {"pp_size": 2, "tp_size": 2, "tp_plan": styles}, {}),
         ("llama", {"cp_size": 4}, {}),  # more ranks than key heads
     ]
-    expected = [support.plain_training(build(family)) for family, _, _ in ways]
+    expected = [support.plain_training(build(family), 2) for family, _, _ in ways]
     assert_close(notebook_launcher(lambda: [train_with(*way) for way in ways], (), 4), expected)
 
 

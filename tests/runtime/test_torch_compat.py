@@ -48,6 +48,24 @@ def sgd(**options):
     return torch.optim.SGD([nn.Parameter(torch.ones(2))], lr=0.1, **options)
 
 
+def test_a_flattened_mesh_has_the_name_and_one_group(world):
+    from torch.distributed.device_mesh import init_device_mesh
+
+    mesh = init_device_mesh("cpu", (1, 1, 1), mesh_dim_names=("a", "b", "c"))
+    joined = compat.flatten_mesh(mesh["a", "b"], "ab")
+    assert joined.mesh_dim_names == ("ab",) and joined.get_group().size() == 1
+
+
+def test_a_modules_call_can_be_wrapped_outside_its_hooks():
+    module = nn.Identity()
+    module.register_forward_hook(lambda _module, _args, output: output + 1)
+    inner = compat.inner_call(module)
+    compat.set_compiled_call(module, lambda x: 10 * inner(x))
+    assert module(1) == compat.inner_call(module)(1) == 20
+    compat.set_compiled_call(module, None)
+    assert module(1) == 2
+
+
 def test_groups_are_listed_oldest_first_and_named_by_a_count(world):
     second = dist.new_group()
     assert compat.live_groups() == [world, second]

@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
 from torch import nn
 
@@ -30,6 +31,8 @@ class Entry:
     is_trained: bool = True
     matrix: Matrix | None = None
     """Its size as a linear layer, if LoRA and quantisation apply to it."""
+    is_divided: bool = False
+    """Whether the model's own tensor-parallel plan divides it."""
 
 
 def of_model(model: nn.Module) -> list[Entry]:
@@ -41,6 +44,8 @@ def of_model(model: nn.Module) -> list[Entry]:
         )
     matrices = linear_layers(model, weights)
     all_frozen = not any(weight.tensor.requires_grad for weight in weights)
+    plan = getattr(model, "_tp_plan", None) or {}
+    divided = [f"{name}.weight" for name, style in plan.items() if "wise" in str(style)]
     entries = []
     for weight in weights:
         tensor = weight.tensor
@@ -55,6 +60,7 @@ def of_model(model: nn.Module) -> list[Entry]:
                 and is_float
                 and (tensor.requires_grad or all_frozen),
                 matrix=matrices.get(weight),
+                is_divided=any(fnmatchcase(n, each) for n in weight.names for each in divided),
             )
         )
     return entries

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from nbaccel._bigmodel.estimate.arithmetic import Precision, Setup, Strategy, Task, Usage
+from nbaccel._bigmodel.estimate.meshes import MeshUsage
 from nbaccel._bigmodel.sizes import format_size
 from nbaccel._display import markup
 
@@ -36,6 +37,15 @@ class MemoryEstimate:
     """What the rows were compared with."""
     setup: Setup
     rows: tuple[Usage, ...]
+    meshes: tuple[MeshUsage, ...] = ()
+    """On several devices: for each way to train, the simplest mesh that fits, or the smallest."""
+
+    def mesh(self, task: Task = "full", precision: Precision = "mixed") -> MeshUsage:
+        """One of `meshes`, as in `ParallelismConfig(**estimate.mesh("full", "bf16").sizes)`."""
+        for row in self.meshes:
+            if (row.task, row.precision) == (task, precision):
+                return row
+        raise KeyError(f"{(task, precision)!r} is not among the (task, precision) of `meshes`.")
 
     def __getitem__(self, key: tuple[Task, Precision, Strategy]) -> Usage:
         for row in self.rows:
@@ -85,9 +95,18 @@ class MemoryEstimate:
             }
             peaks.append([label, *(verdicts.get(strategy, "") for strategy in strategies)])
         room = f"{self.setup.num_devices} x {self.device}, {format_size(self.setup.capacity)} each"
+        meshes = [["", "ParallelismConfig", "Peak"]] + [
+            [
+                f"{_TASKS[row.task]}, {row.precision}",
+                ", ".join(f"{name}={size}" for name, size in row.sizes.items()),
+                f"{format_size(row.peak)} {_FITS if row.fits else _DOES_NOT:3}",
+            ]
+            for row in self.meshes
+        ]
         return [
             ("What one device would hold", contents),
             (f"Peak on each device, and whether it fits ({room})", peaks),
+            *([("On a mesh: by default the simplest that fits", meshes)] if self.meshes else []),
         ]
 
     def _notes(self) -> list[str]:

@@ -1,20 +1,22 @@
 """Estimates each way of running a model, against the devices of this machine."""
 
+import math
 import os
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import Any, get_args
 
 import torch
 from torch import nn
 
-from nbaccel._bigmodel.estimate import arithmetic, inventory, sources
+from nbaccel._bigmodel.estimate import arithmetic, inventory, meshes, sources
 from nbaccel._bigmodel.estimate.arithmetic import Optimizer, Precision, Setup, Strategy, Task, Usage
 from nbaccel._bigmodel.estimate.inventory import Entry
 from nbaccel._bigmodel.estimate.report import MemoryEstimate
 from nbaccel._bigmodel.estimate.tracing import Trace, trace
 from nbaccel._bigmodel.sizes import parse_size
-from nbaccel._runtime import devices
+from nbaccel._config.mesh_shape import MeshShape
+from nbaccel._runtime import devices, nested
 from nbaccel._runtime.capacity import available_memory
 from nbaccel.errors import ConfigError
 
@@ -35,6 +37,7 @@ def estimate_memory(
     device_memory: int | str | None = None,
     optimizer: Optimizer = "adam",
     lora_rank: int = 8,
+    parallelism_config: Any = None,
 ) -> MemoryEstimate:
     """The memory that `model` needs on each device, to run and to train. It loads no weights.
 
@@ -52,6 +55,7 @@ def estimate_memory(
             found; without one, the free memory of the machine, divided among the devices.
         optimizer: `"adam"` (also for AdamW), `"momentum"` (SGD with it) or `"sgd"`.
         lora_rank: The rank of the adapters on each linear layer.
+        parallelism_config: A mesh to estimate, in place of the simplest one that fits.
 
     Returns:
         The bytes for each task, precision and strategy, which display as tables.
@@ -83,16 +87,52 @@ def estimate_memory(
     parameters = sum(entry.count for entry in entries if entry.is_parameter)
     if not parameters:
         raise ConfigError(f"{name} has no parameters.")
+    shape = None
+    if parallelism_config is not None:
+        shape = MeshShape(*(getattr(parallelism_config, f"{n}_size") for n in MeshShape._fields))
+        num_devices = num_devices or (math.prod(shape) if min(shape) > 0 else None)
     device, count, capacity = _devices(num_devices, device_memory)
     setup = Setup(count, capacity, device != "CPU", optimizer, lora_rank)
-    return MemoryEstimate(
-        name, parameters, device, setup, (*_rows(found, batches, entries, setup),)
-    )
+    traces = _traces(found, batches, setup)
+    rows = (*_rows(traces, entries, setup),)
+    work = _workload(found, batches[1], entries)
+    on_meshes = (*_meshes(work, traces, rows, setup, shape and shape.fitted(count)),)
+    return MemoryEstimate(name, parameters, device, setup, rows, on_meshes)
 
 
-def _rows(
-    model: Any, batches: tuple[Any, Any], entries: list[Entry], setup: Setup
-) -> Iterator[Usage]:
+_Traces = Callable[[Task, Precision, Strategy], Trace]
+
+
+def _workload(model: Any, batch: Any, entries: list[Entry]) -> meshes.Workload:
+    config = getattr(model, "config", None)
+    counts = (getattr(config, f"num_{kind}_heads", None) for kind in ("attention", "key_value"))
+    first = next((tensor for tensor in nested.tensors(batch) if tensor.ndim), torch.empty(1))
+    is_text = first.ndim == 2 and not first.is_floating_point()
+    heads = [count for count in counts if isinstance(count, int)]
+    return meshes.Workload(entries, heads, len(first), first.shape[1] if is_text else 0)
+
+
+def _meshes(
+    work: meshes.Workload,
+    traces: _Traces,
+    rows: tuple[Usage, ...],
+    setup: Setup,
+    shape: MeshShape | None,
+) -> Iterator[meshes.MeshUsage]:
+    if shape is not None and not work.allows(shape, "fp32"):
+        raise ConfigError(
+            f"A mesh with {shape} does not suit this model and batch. tp_size needs a plan that "
+            "the model declares, cp_size a sequence_length, and pp_size as many layers."
+        )
+    for row in (row for row in rows if row.strategy == "ddp"):
+        given = work, partial(traces, row.task, row.precision), setup, row.task, row.precision
+        if shape is None:
+            yield meshes.simplest(*given)
+        elif work.allows(shape, row.precision):
+            yield meshes.usage(*given, shape)
+
+
+def _traces(model: Any, batches: tuple[Any, Any], setup: Setup) -> _Traces:
     @cache
     def traced(task: Task, half: bool, autocast: bool) -> Trace:
         train = task != "inference"
@@ -102,6 +142,14 @@ def _rows(
         rank = setup.lora_rank if task == "lora" else None
         return trace(model, batch, dtype, train=train, autocast=autocast, lora_rank=rank)
 
+    def of(task: Task, precision: Precision, strategy: Strategy) -> Trace:
+        half = arithmetic.computes_in_half(precision, strategy)
+        return traced(task, half, precision == "mixed" and not half)
+
+    return of
+
+
+def _rows(traces: _Traces, entries: list[Entry], setup: Setup) -> Iterator[Usage]:
     matrices = [entry.matrix for entry in entries if entry.matrix]
     for task, precisions in _PRECISIONS.items():
         for precision in precisions:
@@ -111,8 +159,7 @@ def _rows(
             if precision == "int4" and not any(matrix.can_take("int4") for matrix in matrices):
                 continue
             for strategy in _strategies(task, is_quantized, setup.num_devices):
-                half = arithmetic.computes_in_half(precision, strategy)
-                memory = traced(task, half, precision == "mixed" and not half)
+                memory = traces(task, precision, strategy)
                 if task == "inference":
                     yield arithmetic.inference(entries, memory, setup, precision, strategy)
                 else:
@@ -125,7 +172,7 @@ def _strategies(task: Task, is_quantized: bool, num_devices: int) -> tuple[Strat
     if task == "inference":
         return ("single", "split")
     if is_quantized:
-        return ("single", "ddp")
+        return ("single", "ddp", "fsdp")
     return ("single", "ddp", "zero1", "zero2", "zero3", "fsdp")
 
 

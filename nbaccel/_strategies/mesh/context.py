@@ -22,7 +22,7 @@ class Sequences:
     """The state of `maybe_context_parallel`."""
 
     def __init__(self, group: functional.Group) -> None:
-        self.group = group
+        self.group, self._ranks = group, group.size()
         self.wholes: list[tuple[Tensor, int, Tensor]] = []
         """While it is entered: each buffer, the dimension of its sequence, and its whole values."""
         self.is_divided = False
@@ -48,14 +48,14 @@ class Sequences:
             if length is not None:
                 values = values.narrow(dim, (values.shape[dim] - length) // 2, length).contiguous()
             if divided:
-                values = values.chunk(self.group.size(), dim)[self.group.rank()].contiguous()
+                values = values.chunk(self._ranks, dim)[self.group.rank()].contiguous()
             buffer.data = values
         self.is_divided = divided
         # As torch's own context parallelism does. A function mode would slow every other call.
         vars(nn.functional)[_attend.__name__] = self._attention if divided else _attend
 
     def _check(self, buffers: Sequence[Tensor], dims: Sequence[int]) -> None:
-        ranks = self.group.size()
+        ranks = self._ranks
         if self.wholes:
             raise ConfigError("maybe_context_parallel() cannot be entered inside itself.")
         if not buffers or len(buffers) != len(dims):
@@ -75,7 +75,6 @@ class Sequences:
                     f"entries. Pad them to {max(math.ceil(length / ranks), 2) * ranks}."
                 )
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _attention(
         self,
         query: Tensor,
@@ -85,7 +84,7 @@ class Sequences:
         *args: Any,
         **kwargs: Any,
     ) -> Tensor:
-        group, ranks = self.group, self.group.size()
+        group, ranks = self.group, self._ranks
         heads = query.shape[_HEADS] if query.ndim > 3 else 1
         if heads % ranks:
             raise _too_few_heads(ranks, heads)
@@ -102,7 +101,7 @@ class Sequences:
         return functional.all_to_all(output, _SEQUENCE, _HEADS, group)
 
     def _whole_mask(self, mask: Tensor, queries: int, keys: int) -> Tensor:
-        ranks, (heads, rows, columns) = self.group.size(), (1, 1, *mask.shape)[-3:]
+        ranks, (heads, rows, columns) = self._ranks, (1, 1, *mask.shape)[-3:]
         if heads == 1 and not mask.requires_grad:
             if rows in (1, queries * ranks) and columns == keys * ranks:
                 return mask
@@ -115,7 +114,7 @@ class Sequences:
         )
 
     def joined(self, part: Tensor) -> Tensor:
-        return functional.joined(part, part.shape[-1] * self.group.size(), self.group)
+        return functional.joined(part, part.shape[-1] * self._ranks, self.group)
 
 
 def _too_few_heads(ranks: int, heads: int) -> ConfigError:

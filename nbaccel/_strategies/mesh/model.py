@@ -35,7 +35,7 @@ class Divider(Filler):
     ) -> None:
         self.mesh, shape = mesh, mesh.shape
         plan = plans.choose(model, config.tp_plan, shape.tp) if shape.tp > 1 else {}
-        self.tensor = tensor.TensorParallel(plan, mesh.device_mesh["tp"]) if plan else None
+        self.tensor = tensor.TensorParallel(plan, mesh.of_weights["tp"]) if plan else None
         self.is_own_plan = config.tp_plan is not None or context.text_model(model) is None
         if shape.cp > 1:
             context.check(model, shape.cp, plan, shape.tp)
@@ -108,7 +108,15 @@ class OnMesh:
         return self._run(args, kwargs)
 
     def _run(self, args: Any, kwargs: Any) -> Any:
-        return self.pipeline.infer(args, kwargs) if self.pipeline else self._inner(*args, **kwargs)
+        # The fused path of `nn.TransformerEncoderLayer` goes past its layers and its attention.
+        was_fused = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)
+        try:
+            if self.pipeline:
+                return self.pipeline.infer(args, kwargs)
+            return self._inner(*args, **kwargs)
+        finally:
+            torch.backends.mha.set_fastpath_enabled(was_fused)
 
     def _drawing_alike(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._draw_alike()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
+from nbaccel._config.mesh_shape import MICROBATCHES_PER_STAGE
 from nbaccel._engine.models import Route
 from nbaccel._engine.strategy import Step
 from nbaccel._runtime import nested, rng, torch_compat
@@ -20,7 +21,6 @@ from nbaccel._strategies.mesh.stage import Key, Message, Stage
 from nbaccel._strategies.mesh.stages import Split
 from nbaccel.errors import ConfigError
 
-_MICROBATCHES_PER_STAGE = 4
 _CACHES = ("cache", "past_key_values")
 _FROM_INSIDE_BLOCKS = ("output_attentions", "output_router_logits")
 _SEEDS_PER_MICROBATCH = 1 << 16
@@ -83,7 +83,7 @@ class Pipeline:
     def train(self, step: Step, route: Route, most: int | None, factor: Tensor) -> Tensor:
         """Backpropagate `factor` times the loss, and return the loss."""
         rows = _rows((step.args, step.kwargs))
-        most = most or _MICROBATCHES_PER_STAGE * self._mesh.shape.pp
+        most = most or MICROBATCHES_PER_STAGE * self._mesh.shape.pp
         # FSDP's ranks must make equally many passes.
         count = min(most, *self._mesh.along("dp").exchange("forward_backward()", rows)) or 1
         parts = microbatches((step.args, step.kwargs, step.target), rows, count)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from nbaccel._runtime import nested
+from nbaccel._runtime import nested, torch_compat
 from nbaccel._strategies.absent import Absent, present
 from nbaccel._strategies.mesh.stages import Split, Unit
 from nbaccel._strategies.shards import is_dtensor
@@ -76,6 +76,7 @@ class Stage:
             unit.module.register_forward_hook(functools.partial(after, unit))
             if unit.stage != index:
                 vars(unit.module)["forward"] = self._replay
+                torch_compat.set_compiled_call(unit.module, None)
         forward = functools.partial(self._forward, model.forward)
         vars(model)["forward"] = functools.wraps(model.forward)(forward)
 

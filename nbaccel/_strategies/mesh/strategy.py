@@ -49,6 +49,7 @@ class MeshParallel(FullySharded):
         self.precision = optimizers.MeshPrecision(context)
         # All groups are made now, while every rank is here.
         recovery.cannot_regroup(mesh.device_mesh, self.name)
+        _ = mesh.of_weights
         mesh.model_copy()
         self.data, *_ = map(mesh.along, ("dp", "dp_cp", "tp", "pp"))
         self._sequences = None
@@ -84,11 +85,8 @@ class MeshParallel(FullySharded):
 
     @functools.cached_property
     def _mesh(self) -> DeviceMesh:
-        """Ranks that divide a sequence have different gradients too, so they shard as well."""
         replicates = self.mesh.shape.dp_replicate > 1
-        return self.mesh.device_mesh[
-            ("dp_replicate", "dp_shard_cp") if replicates else "dp_shard_cp"
-        ]
+        return self.mesh.of_weights[("dp_replicate", "dp_shard") if replicates else "dp_shard"]
 
     # Preparing
 

@@ -6,10 +6,12 @@ from typing import Any
 
 import ipywidgets as widgets
 
+from nbaccel._config.mesh_shape import PREFIX, REST, MeshShape
 from nbaccel._config.settings import Settings
 from nbaccel.magics._widget.machine import Machine
 
 _LABEL = {"description_width": "96px"}
+_DIMENSIONS = {"tp": "Tensor", "pp": "Pipeline", "cp": "Context"}
 
 
 def quiet(text: str) -> str:
@@ -89,7 +91,16 @@ class Form:
         self._precision.offer(machine.precisions(self._gpu_ids), settings.mixed_precision)
         self._strategy = Choice("Strategy", list(machine.strategies()), changed)
         self._strategy.offer(machine.strategies(), settings.strategy)
-        for each in (self._processes, self._steps):
+        self._section = dict(settings.parallelism_config)
+        shape = MeshShape.asked(self._section)
+        self._sizes = {
+            name: widgets.BoundedIntText(
+                getattr(shape, name), min=1, max=2**20, description=label, **field
+            )
+            for name, label in _DIMENSIONS.items()
+        }
+        self._first = self._layout()
+        for each in (self._processes, self._steps, *self._sizes.values()):
             each.observe(lambda _: changed(), "value")
         for box in self._gpus:
             box.observe(self._gpus_changed, "value")
@@ -100,6 +111,7 @@ class Form:
             self._precision.box,
             self._steps,
             self._strategy.box,
+            widgets.HBox([*self._sizes.values()], layout={"flex_flow": "row wrap"}),
         ]
 
     @property
@@ -112,6 +124,21 @@ class Form:
         self._precision.offer(self._machine.precisions(self._gpu_ids))
         self._changed()
 
+    def _layout(self) -> tuple[Any, ...]:
+        return self._processes.value, self._strategy.value, *(s.value for s in self._sizes.values())
+
+    def _mesh(self) -> dict[str, Any]:
+        """The strategy takes the ranks that the form's sizes leave over."""
+        if self._layout() == self._first:
+            return self._section
+        shape = MeshShape(**{name: size.value for name, size in self._sizes.items()})
+        if shape == MeshShape() and not self._section:
+            return {}
+        if shape != MeshShape():
+            rest = "dp_shard" if self._strategy.value == "fsdp" else "dp_replicate"
+            shape = shape._replace(**{rest: REST})
+        return self._section | {f"{PREFIX}{n}_size": size for n, size in shape._asdict().items()}
+
     def chosen(self) -> dict[str, Any]:
         """The choices, under the settings' names."""
         chosen = {
@@ -120,6 +147,8 @@ class Form:
             "gradient_accumulation_steps": self._steps.value,
             "strategy": self._strategy.value,
         }
+        if mesh := self._mesh():
+            chosen["parallelism_config"] = mesh
         if self._gpus:
             some = 0 < len(self._gpu_ids) < len(self._gpus)
             chosen.update(cpu=not self._gpu_ids, gpu_ids=self._gpu_ids if some else "all")

@@ -1,5 +1,6 @@
 """The configuration widget: a form, its buttons, and the code that does the same."""
 
+import json
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -11,6 +12,7 @@ import ipywidgets as widgets
 from IPython.display import display
 
 from nbaccel._config import files, resolve, schema
+from nbaccel._config.mesh_shape import MeshShape
 from nbaccel._config.settings import Settings
 from nbaccel._driver import selftest
 from nbaccel._host import forks, plan
@@ -33,7 +35,7 @@ _shown: "ConfigWidget | None" = None
 
 
 def config_widget() -> Any:
-    """A form for the number of processes, the GPUs, precision, accumulation and strategy.
+    """A form for the number of processes, the GPUs, precision, accumulation, strategy and mesh.
 
     Once applied, its settings are the defaults of `notebook_launcher` and `%%distributed`.
 
@@ -67,6 +69,8 @@ def equivalent_code(chosen: Mapping[str, Any]) -> str:
         for name, default in defaults.items()
         if (v := chosen.get(name, default)) != default
     ]
+    if sizes := MeshShape.asked(chosen.get("parallelism_config", {})).arguments():
+        lines.append(f"%env NBACCEL_PARALLELISM_CONFIG={json.dumps(sizes)}")
     argument = f', mixed_precision="{precision}"' * (precision != "no")
     option = f" --mixed-precision {precision}" * (precision != "no")
     lines += [
@@ -175,7 +179,10 @@ class ConfigWidget(widgets.VBox):  # type: ignore[misc]
 
     def _apply(self) -> str:
         chosen = self._form.chosen()
-        plan.for_settings(resolve.resolve(**chosen))  # refuses before anything has changed
+        settings = resolve.resolve(**chosen)
+        plan.for_settings(settings)  # refuses before anything has changed
+        if (shape := MeshShape.asked(settings.parallelism_config)) != MeshShape():
+            shape.fitted(chosen["num_processes"])
         resolve.set_notebook_defaults(**chosen)
         self._in_force = resolve.resolve()
         running = _control.running()
