@@ -15,6 +15,7 @@ from nbaccel._engine.strategy import Context, Strategy
 from nbaccel._runtime import groups, wrappers
 from nbaccel._runtime.communicator import Communicator
 from nbaccel._strategies.replica import Replica
+from nbaccel.errors import ConfigError
 
 _TYPES = {
     "cpu": DistributedType.MULTI_CPU,
@@ -41,6 +42,11 @@ class DataParallel(Strategy):
         if self.communicator.topology.world_size == 1 or isinstance(model, DistributedDataParallel):
             groups.announce_world()  # The user may have made it since this Accelerator.
             return super().prepare_model(model, place)
+        if (size := getattr(model, "_tp_size", None) or 1) > 1:
+            raise ConfigError(
+                f"transformers has divided this model among {size} ranks, which need the same "
+                f"batches. Pass parallelism_config=ParallelismConfig(tp_size={size}) to Accelerator."
+            )
         if place:
             model.to(self.device)
         replica = Replica(self.transform(model), self.precision, self.communicator, self._options)

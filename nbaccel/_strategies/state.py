@@ -155,7 +155,8 @@ def _read(value: Any, owners: Mapping[Any, Tensor], owner: Tensor | None = None)
 
 
 def of_model(prepared: nn.Module) -> ModelState:
-    return vars(prepared).get("_nbaccel_state") or ModelState(wrappers.plain(prepared))
+    plain = wrappers.plain(prepared)
+    return (vars(plain) | vars(prepared)).get("_nbaccel_state") or ModelState(plain)
 
 
 def of_optimizer(optimizer: Optimizer) -> OptimizerState:

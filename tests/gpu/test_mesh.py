@@ -23,7 +23,8 @@ class Block(nn.Module):
 def on_mesh(broken=None, **sizes):
     from nbaccel._strategies.mesh import rehearsal
     if "GPU_SIM_DEVICES" in os.environ:  # Its kernels compute nothing that could be compared.
-        rehearsal._any_differs = lambda *_: False
+        rehearsal._any_differs = rehearsal.require_same_inputs = lambda *_: False
+        torch.backends.cuda.enable_mem_efficient_sdp(False)
     plan = {"*.up": "colwise", "*.down": "rowwise"}
     accelerator = Accelerator(parallelism_config=ParallelismConfig(tp_plan=plan, **sizes))
     model = nn.Sequential(*(Block() for _ in range(4)))
@@ -67,8 +68,10 @@ def test_a_fault_in_one_stage_is_that_ranks(kernel, stage):
 
 
 @pytest.mark.gpu(2)
-def test_after_a_fault_in_a_cell_a_new_pipeline_trains(kernel):
+def test_after_a_fault_in_a_cell_a_restart_is_asked_for_and_works(kernel):
     kernel.run(SET_UP)
     failed = kernel.fail(as_cell("on_mesh(3, pp_size=2)"))
     assert failed.error["evalue"].startswith("rank 1 raised ValueError")
+    assert "%nbaccel restart" in failed.error["evalue"]
+    kernel.run("%nbaccel restart")
     assert kernel.on_ranks("on_mesh(pp_size=2)") == [((5, 8, 8), 16)] * 2

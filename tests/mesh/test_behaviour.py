@@ -118,6 +118,8 @@ def refuse_what_would_be_wrong():
     with sequences.maybe_context_parallel([tokens], [1]):
         with pytest.raises(ConfigError, match="Positions must come in as one of the buffers"):
             model(tokens)
+        with pytest.raises(ConfigError, match="Prepare a frozen model in that way too"):
+            CountsPositions()(tokens)
         with pytest.raises(ConfigError, match="takes whole samples"):
             sequences.gather_for_metrics(tokens)
     assert torch.equal(tokens, TOKENS[:, :-1])
@@ -319,6 +321,8 @@ def use_transformers_models(folder):
     accelerator = on(tp_size=2)
     config = DistributedConfig(tp_size=2)
     model = AutoModelForCausalLM.from_pretrained(folder / "qwen3", distributed_config=config)
+    with pytest.raises(ConfigError, match=r"ParallelismConfig\(tp_size=2\)"):
+        Accelerator().prepare(model)
     model, optimizer = accelerator.prepare(model, support.adam(model))
     return model, support.train(accelerator, model, optimizer)
 

@@ -18,7 +18,6 @@ from nbaccel._cli import flags
 from nbaccel._cli.launch import launch
 from nbaccel._config import files, resolve
 from nbaccel._config.mesh_shape import MeshShape
-from nbaccel._strategies.fsdp.plugin import Wrapping
 from nbaccel._strategies.mesh import context, plans
 from nbaccel._strategies.mesh.pipeline import microbatches
 from nbaccel._strategies.mesh.stages import Split
@@ -140,7 +139,7 @@ def test_heads_that_do_not_divide_get_sizes_that_would():
 
 def test_stages_are_as_even_as_the_blocks_allow_or_where_the_user_says():
     def stages(count, points=None):
-        split = Split(model := Plain(), Wrapping(), count, points, ())
+        split = Split(model := Plain(), (), count, points, ())
         of = {weight.name: split.stages_of(weight) for weight in list_weights(model)}
         names = "words", "places", "blocks.0.up", "blocks.1.up", "blocks.2.up", "norm"
         return [of[f"{name}.weight"] for name in names]

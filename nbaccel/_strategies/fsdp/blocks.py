@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from torch import nn
 
@@ -25,12 +25,17 @@ def choose(model: nn.Module, wrapping: Wrapping) -> list[nn.Module]:
         found = _by_policy(model, lambda nonwrapped_numel, **_: nonwrapped_numel >= least)
     elif not isinstance(wrapping.policy, str):
         found = _by_policy(model, wrapping.policy)
-    elif wrapping.class_names:
-        _require_classes(model, wrapping.class_names)
-        found = _of_classes(model, wrapping.class_names)
     else:
-        found = _of_classes(model, unsplittable(model)) or list(_repeated(model))
+        found = repeated(model, wrapping.class_names)
     return separable(model, found)
+
+
+def repeated(model: nn.Module, class_names: Sequence[str]) -> list[nn.Module]:
+    """The modules of those classes. By default, of the model's own choice, or else its stacks'."""
+    if class_names:
+        _require_classes(model, class_names)
+    found = _of_classes(model, class_names or unsplittable(model))
+    return found or list(_repeated(model))
 
 
 def separable(model: nn.Module, modules: Iterable[nn.Module]) -> list[nn.Module]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from nbaccel._config.mesh_shape import divisors
+from nbaccel._runtime import torch_compat
 from nbaccel._strategies.mesh import functional, plans
 from nbaccel.errors import ConfigError
 
@@ -25,7 +26,7 @@ class Sequences:
         self.group, self._ranks = group, group.size()
         self.wholes: list[tuple[Tensor, int, Tensor]] = []
         """While it is entered: each buffer, the dimension of its sequence, and its whole values."""
-        self.is_divided = False
+        self.is_divided = self._is_in_a_model = False
 
     @contextmanager
     def divided(
@@ -41,6 +42,15 @@ class Sequences:
             self.wholes = [each for each in self.wholes if not any(each[0] is k for k in kept)]
             self.show(None, divided=False)
             self.wholes = []
+
+    @contextmanager
+    def in_a_model(self) -> Iterator[None]:
+        """Around a call of a prepared model. Any other would get its positions wrong unnoticed."""
+        before, self._is_in_a_model = self._is_in_a_model, True
+        try:
+            yield
+        finally:
+            self._is_in_a_model = before
 
     def show(self, length: int | None, *, divided: bool) -> None:
         """Give the buffers their sequences, or that `length` from the middle of them."""
@@ -84,6 +94,11 @@ class Sequences:
         *args: Any,
         **kwargs: Any,
     ) -> Tensor:
+        if not self._is_in_a_model and torch_compat.graph_task_id() == -1:
+            raise ConfigError(
+                "Inside maybe_context_parallel(), attention can run only in a call of a model that "
+                "prepare() has put on the mesh. Prepare a frozen model in that way too."
+            )
         group, ranks = self.group, self._ranks
         heads = query.shape[_HEADS] if query.ndim > 3 else 1
         if heads % ranks:

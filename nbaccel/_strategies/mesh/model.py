@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -42,7 +43,7 @@ class Divider(Filler):
         self.split, self.elsewhere = None, set[nn.Module]()
         if shape.pp > 1:
             points, shared = config.pp_split_points, config.pp_shared_modules
-            self.split = Split(model, options.wrapping, shape.pp, points, shared or ())
+            self.split = Split(model, options.wrapping.class_names, shape.pp, points, shared or ())
             self.elsewhere = self.split.elsewhere(mesh.place.pp)
         super().__init__(model, mesh.communicator, options.initialise)
 
@@ -112,11 +113,15 @@ class OnMesh:
         was_fused = torch.backends.mha.get_fastpath_enabled()
         torch.backends.mha.set_fastpath_enabled(False)
         try:
-            if self.pipeline:
-                return self.pipeline.infer(args, kwargs)
-            return self._inner(*args, **kwargs)
+            with self._calling():
+                if self.pipeline:
+                    return self.pipeline.infer(args, kwargs)
+                return self._inner(*args, **kwargs)
         finally:
             torch.backends.mha.set_fastpath_enabled(was_fused)
+
+    def _calling(self) -> AbstractContextManager[None]:
+        return self.sequences.in_a_model() if self.sequences else nullcontext()
 
     def _drawing_alike(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._draw_alike()
@@ -153,7 +158,8 @@ class OnMesh:
             self._enter(step.args, step.kwargs)
         if self._is_summed:
             self._keep_one_sum()
-        loss = self.pipeline.train(step, Route(self.model, precision), most, factor)
+        with self._calling():
+            loss = self.pipeline.train(step, Route(self.model, precision), most, factor)
         if last:
             self.sum_shared_gradients()
         return loss

@@ -8,7 +8,6 @@ from torch import nn
 
 from nbaccel._bigmodel.weights import Weight, is_fused
 from nbaccel._strategies.fsdp import blocks
-from nbaccel._strategies.fsdp.plugin import Wrapping
 from nbaccel._strategies.sharding import has_statistics
 from nbaccel.errors import ConfigError
 
@@ -32,7 +31,7 @@ class Split:
     def __init__(
         self,
         model: nn.Module,
-        wrapping: Wrapping,
+        class_names: Sequence[str],
         stages: int,
         points: Sequence[str] | None,
         shared: Sequence[str],
@@ -40,7 +39,11 @@ class Split:
         names = {name for name, _ in model.named_modules()}
         if unknown := [name for name in shared if name not in names]:
             raise ConfigError(f"pp_shared_modules has {unknown[0]!r}, and the model does not.")
-        repeated = set(blocks.choose(model, Wrapping(class_names=wrapping.class_names)))
+        repeated = {
+            m for m in blocks.repeated(model, class_names) if any(True for _ in m.parameters())
+        }
+        # Beside real blocks, a first and a last linear layer are not two more.
+        repeated = {module for module in repeated if list(module.children())} or repeated
         repeated.update(model.get_submodule(name) for name in points or () if name in names)
         found = list(_units(model, "", repeated - {model}, shared, set()))
         in_order = [name for name, _, is_block in found if is_block]

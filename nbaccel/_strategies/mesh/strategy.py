@@ -104,6 +104,11 @@ class MeshParallel(FullySharded):
 
     def prepare_model(self, model: nn.Module, place: bool) -> nn.Module:
         if (done := on_mesh.of(model)) is None:
+            if wrappers.plain(model) is not model:
+                raise ConfigError(
+                    "A mesh takes the model itself, without DDP or torch.compile around it. To "
+                    "compile it, pass dynamo_backend to Accelerator."
+                )
             if any(map(on_mesh.of, model.modules())):
                 raise ConfigError(
                     "A part of this model is on a mesh already. Prepare it as a whole."

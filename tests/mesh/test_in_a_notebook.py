@@ -1,0 +1,46 @@
+"""A mesh under the magic, and the example notebook."""
+
+import pytest
+
+from tests.support import notebooks, preamble
+
+pytestmark = pytest.mark.integration
+
+
+@pytest.mark.parametrize("size", ["pp_size", "tp_size"])
+def test_a_model_of_the_kernels_trains_over_cells_and_is_pulled_whole(new_kernel, size):
+    kernel = new_kernel(NBACCEL_CPU="1")
+    kernel.run("%load_ext nbaccel\n" + preamble.IMPORTS)
+    kernel.run(f"""
+        import copy
+        def step(model, optimizer, backward):
+            backward(model, torch.ones(4, 3), None, lambda y, _: y.square().mean())
+            optimizer.step()
+            optimizer.zero_grad()
+
+        model = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 2))
+        whole = copy.deepcopy(model)
+        config = nbaccel.ParallelismConfig({size}=2, tp_plan={{"0": "colwise", "2": "rowwise"}})
+    """)
+    train = """%%distributed -n 2
+        accelerator = Accelerator(parallelism_config=config)
+        model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+        step(model, optimizer, accelerator.forward_backward)
+    """.replace("\n        ", "\n")
+    assert kernel.run(train).text == kernel.run(train).text == ""
+    kernel.run("%nbaccel pull model")
+    kernel.run("""
+        for _ in range(2):
+            step(whole, torch.optim.SGD(whole.parameters(), 0.1), lambda m, x, y, f: f(m(x), y).backward())
+        torch.testing.assert_close(model.state_dict(), whole.state_dict())
+    """)
+
+
+@pytest.mark.timeout(1200)
+def test_the_notebook_improves_a_pretrained_model_on_two_meshes(new_kernel):
+    notebooks.run(kernel := new_kernel(), "mesh.ipynb")
+    staged, divided = kernel.value("staged[1:], divided[1:]")
+    assert staged[0] < 0.8 and divided[0] < 0.8
+    assert staged[1] == pytest.approx(divided[1], rel=1e-3)
+    assert kernel.value("after < 0.9 * before")
+    assert kernel.value("after") == pytest.approx(divided[1], rel=1e-3)
