@@ -164,9 +164,8 @@ def main():
     times = [launch(speed, sizes, rounds) for sizes in MESHES]
     alone = launch(memory, {})
     print("| mesh | state, MB | peak, MB | step | by hand | ratio | of processor time |")
-    print(
-        f"|---|--:|--:|--:|--:|--:|--:|\n| one process | {alone[0] / 1e6:.0f} | {alone[1] / 1e6:.0f} | | | | |"
-    )
+    print("|---|--:|--:|--:|--:|--:|--:|")
+    print(f"| one process | {alone[0] / 1e6:.0f} | {alone[1] / 1e6:.0f} | | | | |")
     for sizes, (ours, theirs) in zip(MESHES, times, strict=True):
         name = ", ".join(f"{key}={size}" for key, size in sizes.items())
         state, peak = map(max, zip(*launch(memory, sizes, results="all"), strict=True))

@@ -305,6 +305,7 @@ class Accelerator(Process):
 
     @property
     def _place(self) -> MeshShape:
+        """Without a mesh, every rank is data parallel."""
         if (mesh := self._strategy.mesh) is not None:
             return mesh.place
         name = "dp_shard" if self._strategy.is_sharded else "dp_replicate"

@@ -24,12 +24,14 @@ def to_parallelism(options: Mapping[Any, Any]) -> dict[str, Any]:
     section = {f"{PREFIX}dp_replicate_size": REST}
     for typed, value in options.items():
         name = values.word(typed).removeprefix("megatron_lm_")
-        if name in KEYS and value is not None:
+        if value is None or values.is_blank(value):
+            continue
+        if name in KEYS:
             try:
                 section[PREFIX + KEYS[name]] = values.integer(1)(value)
             except values.Invalid as problem:
                 raise values.Invalid(f"{name}: {problem}") from None
-        elif value is not None and value is not False:
+        elif values.word(value) not in ("false", "no", "off"):
             raise values.Invalid(
                 f"Megatron-LM's {name} is not supported, only {', '.join(KEYS)}."
                 + _INSTEAD.get(name, "")

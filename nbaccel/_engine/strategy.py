@@ -14,11 +14,11 @@ from nbaccel._config.mesh_shape import MeshShape
 from nbaccel._config.settings import Settings
 from nbaccel._data import feeding
 from nbaccel._engine import fp8, models, parallelism
+from nbaccel._engine.mesh import Mesh
 from nbaccel._engine.options import DistributedType, InitProcessGroupKwargs
 from nbaccel._engine.precision import Precision
 from nbaccel._runtime import debug, devices, topology, wrappers
 from nbaccel._runtime.communicator import Communicator, LocalCommunicator, TorchCommunicator
-from nbaccel._runtime.mesh import Mesh
 from nbaccel.errors import ConfigError
 
 

@@ -45,7 +45,7 @@ class DataParallel(Strategy):
         if (size := getattr(model, "_tp_size", None) or 1) > 1:
             raise ConfigError(
                 f"transformers has divided this model among {size} ranks, which need the same "
-                f"batches. Pass parallelism_config=ParallelismConfig(tp_size={size}) to Accelerator."
+                f"batches. Give Accelerator a ParallelismConfig(tp_size={size})."
             )
         if place:
             model.to(self.device)

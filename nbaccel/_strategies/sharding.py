@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from nbaccel._bigmodel.matching import match
 from nbaccel._bigmodel.reader import Checkpoint
 from nbaccel._bigmodel.weights import list_weights
+from nbaccel._engine.mesh import default_group
 from nbaccel._engine.strategy import Context, Strategy
-from nbaccel._runtime.mesh import default_group
 from nbaccel._runtime.torch_compat import own_buffers
 from nbaccel._strategies import shards, state, unsharding
 from nbaccel._strategies.shards import Stored

@@ -30,8 +30,9 @@ def test_a_model_of_the_kernels_trains_over_cells_and_is_pulled_whole(new_kernel
     assert kernel.run(train).text == kernel.run(train).text == ""
     kernel.run("%nbaccel pull model")
     kernel.run("""
+        optimizer = torch.optim.SGD(whole.parameters(), 0.1)
         for _ in range(2):
-            step(whole, torch.optim.SGD(whole.parameters(), 0.1), lambda m, x, y, f: f(m(x), y).backward())
+            step(whole, optimizer, lambda m, x, y, f: f(m(x), y).backward())
         torch.testing.assert_close(model.state_dict(), whole.state_dict())
     """)
 

@@ -6,8 +6,8 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from nbaccel._data import divided
+from nbaccel._engine.mesh import Mesh
 from nbaccel._runtime import nested
-from nbaccel._runtime.mesh import Mesh
 from nbaccel.errors import ConfigError
 
 

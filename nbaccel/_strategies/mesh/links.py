@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from nbaccel._engine.mesh import GroupCommunicator
 from nbaccel._runtime import nested
-from nbaccel._runtime.mesh import GroupCommunicator
 from nbaccel._strategies.mesh.stage import Message, Spec
 
 NOTHING = Message([], {})

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from nbaccel._bigmodel.weights import Weight, list_weights
+from nbaccel._engine.mesh import Mesh
 from nbaccel._engine.models import Route
 from nbaccel._engine.parallelism import ParallelismConfig
 from nbaccel._engine.precision import Precision
 from nbaccel._engine.strategy import Step
 from nbaccel._runtime import nested, rng, torch_compat
-from nbaccel._runtime.mesh import Mesh
 from nbaccel._strategies.absent import Absent
 from nbaccel._strategies.fsdp import blocks
 from nbaccel._strategies.fsdp.filling import Filler

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from nbaccel._config.mesh_shape import MICROBATCHES_PER_STAGE
+from nbaccel._engine.mesh import GroupCommunicator, Mesh
 from nbaccel._engine.models import Route
 from nbaccel._engine.strategy import Step
 from nbaccel._runtime import nested, rng, torch_compat
-from nbaccel._runtime.mesh import GroupCommunicator, Mesh
 from nbaccel._strategies.absent import Absent
 from nbaccel._strategies.mesh.links import Links
 from nbaccel._strategies.mesh.stage import Key, Message, Stage

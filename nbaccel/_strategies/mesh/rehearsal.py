@@ -12,8 +12,8 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
+from nbaccel._engine.mesh import Mesh
 from nbaccel._runtime import nested, raw, rng
-from nbaccel._runtime.mesh import Mesh
 from nbaccel._strategies.mesh.context import Sequences
 from nbaccel._strategies.mesh.tensor import TensorParallel
 from nbaccel.errors import ConfigError

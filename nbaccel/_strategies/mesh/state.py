@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from nbaccel._engine.mesh import Mesh
 from nbaccel._runtime import nested, torch_compat
-from nbaccel._runtime.mesh import Mesh
 from nbaccel._strategies import shards
 from nbaccel._strategies.absent import Absent
 from nbaccel._strategies.shards import Shards, Stored

@@ -16,10 +16,10 @@ from torch.utils.data import DataLoader
 
 from nbaccel._bigmodel.weights import list_weights
 from nbaccel._engine import compile, models
+from nbaccel._engine.mesh import Mesh
 from nbaccel._engine.parallelism import ParallelismConfig
 from nbaccel._engine.strategy import Context, Parts, Step
 from nbaccel._runtime import recovery, wrappers
-from nbaccel._runtime.mesh import Mesh
 from nbaccel._strategies import unsharding
 from nbaccel._strategies.absent import Absent
 from nbaccel._strategies.fsdp import filling, plugin, quantized
