@@ -53,6 +53,9 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor) -> Tensor:
         ctx.weight = weight
+        if weight.dtype == torch.float16 and type(weight).dequantize is not Tensor.dequantize:
+            # torchao multiplies by the integers before it scales, which overflows fp16.
+            weight = weight.dequantize().half()
         with torch.autocast(input.device.type, enabled=False):
             return functional.linear(input.to(weight.dtype).contiguous(), weight).to(input.dtype)
 

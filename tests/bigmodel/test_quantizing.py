@@ -151,6 +151,13 @@ def test_fsdp_refuses_a_quantised_weight_that_is_offloaded(file, tmp_path):
         Accelerator(cpu=True, fsdp_plugin=FullyShardedDataParallelPlugin()).prepare(model)
 
 
+def test_int8_in_fp16_does_not_overflow_where_the_result_would_not(tmp_path):
+    file = save({"weight": torch.full((2, 64), 0.5)}, tmp_path / "w.safetensors")
+    layer = nn.Linear(64, 2, bias=False)
+    load_checkpoint_and_dispatch(layer, file, dtype="float16", quantization="int8")
+    assert layer(torch.full((1, 64), 10.0).half()).tolist() == [pytest.approx([320, 320], rel=0.01)]
+
+
 def test_a_model_with_nothing_to_quantise_is_refused(tmp_path):
     file = save(nn.Linear(5, 3), tmp_path / "w.safetensors")
     with pytest.raises(ConfigError, match="no linear layer that can be stored as int4"):

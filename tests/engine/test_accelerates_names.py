@@ -128,6 +128,8 @@ def compare_attributes():
                 if not ADVICE.search(str(error)):
                     problems.append(f"{label}.{name} is missing")
                 continue
+            if name.endswith("_rank") and "parallel" in name:
+                continue  # Without a mesh, Accelerate's raise.
             expected = getattr(their, name)
             if isinstance(expected, torch.device):
                 value, expected = value.type, expected.type  # Accelerate numbers the CPU.
