@@ -155,18 +155,22 @@ def memory(sizes):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=21)
-    rounds, missed = parser.parse_args().rounds, []
+    parser.add_argument(
+        "--meshes", type=int, nargs="+", default=range(len(MESHES)), help="by number"
+    )
+    options, missed = parser.parse_args(), []
+    meshes = [MESHES[number] for number in options.meshes]
 
     def launch(function, sizes, *args, **options):
         ranks = nbaccel.ParallelismConfig(**sizes).total_size
         return nbaccel.notebook_launcher(function, (sizes, *args), ranks, **options)
 
-    times = [launch(speed, sizes, rounds) for sizes in MESHES]
+    times = [launch(speed, sizes, options.rounds) for sizes in meshes]
     alone = launch(memory, {})
     print("| mesh | state, MB | peak, MB | step | by hand | ratio | of processor time |")
     print("|---|--:|--:|--:|--:|--:|--:|")
     print(f"| one process | {alone[0] / 1e6:.0f} | {alone[1] / 1e6:.0f} | | | | |")
-    for sizes, (ours, theirs) in zip(MESHES, times, strict=True):
+    for sizes, (ours, theirs) in zip(meshes, times, strict=True):
         name = ", ".join(f"{key}={size}" for key, size in sizes.items())
         state, peak = map(max, zip(*launch(memory, sizes, results="all"), strict=True))
         passed, used = (statistics.quantiles(each) for each in (ours / theirs).T.tolist())

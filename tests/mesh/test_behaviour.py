@@ -261,6 +261,7 @@ def test_recomputing_compiling_and_torchs_styles_change_nothing():
         ("plain", {"pp_size": 2, "cp_size": 2}, recompute),
         ("plain", {"pp_size": 2, "cp_size": 2}, {"dynamo_backend": "eager"}),
         ("plain", {"pp_size": 2, "tp_size": 2, "tp_plan": styles}, {}),
+        ("plain", {"pp_size": 2, "tp_size": 2}, {"fsdp_plugin": Fsdp(cpu_offload=True)}),
         ("llama", {"cp_size": 4}, {}),  # more ranks than key heads
     ]
     expected = [support.plain_training(build(family), 2) for family, _, _ in ways]

@@ -110,10 +110,8 @@ class Pipeline:
         self.steps += 1
         with self._running(step.kwargs) as seed:
             wanted = self._find_wanted(parts[0][:2], functools.partial(call, 0))
-            try:
+            with self._gathered():
                 self._one_forward_one_backward(count, forward)
-            finally:
-                self._reduce_in_backward(True)
         return self._mesh.along("pp").broadcast(total, self._mesh.shape.pp - 1)
 
     def _one_forward_one_backward(
@@ -135,11 +133,25 @@ class Pipeline:
                 back = _backward(flying.popleft(), gradients)
             received = links.with_previous(back, receive=turn + 1 < count)
 
+    @contextmanager
+    def _gathered(self) -> Iterator[None]:
+        """Also through the last backward pass, whose prefetch would gather a block once more."""
+        units = [
+            unit for unit in self._model.modules() if self._defers and isinstance(unit, FSDPModule)
+        ]
+        for unit in units:
+            unit.set_reshard_after_backward(False, recurse=False)
+        try:
+            yield
+        finally:
+            self._reduce_in_backward(True)
+            for unit in units:
+                unit.reshard()
+
     def _reduce_in_backward(self, does: bool) -> None:
         if self._defers:
             model: Any = self._model
             model.set_requires_gradient_sync(does)
-            model.set_reshard_after_backward(does)
             model.set_is_last_backward(does)
 
     def _find_wanted(self, inputs: Any, call: Callable[[], Any]) -> set[Key]:
