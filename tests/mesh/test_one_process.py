@@ -24,7 +24,7 @@ def through_each_mesh(family, meshes, folder):
         kind = {"fused": True} if number % 2 else {"foreach": True}
         model, optimizer = accelerator.prepare(model, support.adam(model, **kind))
         start = support.train(accelerator, model, optimizer, slice(2))
-        accelerator.save_state(folder / str(number))
+        accelerator.save_state(folder / str(number), blocking=bool(number % 3))
         accelerator.load_state(folder / str(max(number - 1, 0)))
         rest = support.train(accelerator, model, optimizer, slice(2, None))
         with torch.no_grad():
