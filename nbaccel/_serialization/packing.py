@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nbaccel._ipc.descriptors import anonymous_file
 from nbaccel._libraries import registry as libraries
-from nbaccel._runtime import sources, torch_compat, wrappers
+from nbaccel._runtime import echoes, sources, torch_compat, wrappers
 from nbaccel._runtime.capacity import available_memory
 from nbaccel._runtime.devices import ADDRESSED
 from nbaccel._serialization import functions, memory, paths, reducers, unpacking
@@ -90,6 +90,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         except _Refusal as refusal:
             path = paths.path_to(refusal.value, {label: value})
             raise TransferError(paths.explain(path, refusal.value, refusal.error)) from None
+        except TransferError as error:
+            raise TransferError(str(error)) from None
         except MemoryError as error:
             raise _too_large([label], error) from None
         except Exception as error:
@@ -318,4 +320,6 @@ class ToKernel(Packer):
 
     def refuse(self, value: Any, error: Exception) -> Any:
         path = paths.path_to(value, self._roots)
+        if echoes.is_echo(error):  # A model with placeholders for weights would be of no use.
+            raise TransferError(f"`{path}` has parts on other ranks, which cannot be reached now.")
         return LeftBehind(path, type(value).__name__, str(error)).__reduce__()

@@ -119,6 +119,9 @@ def test_the_widgets_choice_trains_over_cells_and_is_pulled_whole(new_kernel, st
     kernel.run("%%distributed\nassert built[0]() is None")
     stuck = kernel.fail("%%distributed\nif accelerator.is_main_process: training.run(1)")
     assert "%nbaccel restart" in stuck.traceback
+    if "fsdp" in strategy:
+        assert "cannot be reached" in kernel.fail("%nbaccel pull model").traceback
+        kernel.run("support.assert_ordinary(model, expected)")
 
 
 def test_the_memory_benchmark_meets_its_targets():
