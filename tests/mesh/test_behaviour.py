@@ -160,6 +160,26 @@ def test_a_module_that_another_stage_uses_is_named_and_can_be_shared(kind, input
     assert_close(found, plain_gradients(model))
 
 
+class KeepsALoss(nn.Linear):
+    def forward(self, x):
+        self.penalty = self.keep(self.weight.square().mean())
+        return super().forward(x)
+
+
+def test_a_loss_that_a_block_keeps_for_itself_is_warned_of():
+    def run(keep):
+        KeepsALoss.keep = staticmethod(keep)
+        accelerator = support.on({"pp_size": 2})
+        model = accelerator.prepare(nn.Sequential(KeepsALoss(2, 2), KeepsALoss(2, 2)))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            accelerator.forward_backward(model, *torch.ones(2, 4, 2), functional.mse_loss)
+        return [str(each.message).split()[0] for each in caught]
+
+    found = notebook_launcher(lambda: [run(torch.clone), run(torch.detach)], (), 2)
+    assert found == [["0.penalty"], []]
+
+
 class Residual(nn.Module):
     """It draws dropout, and adds up its blocks' outputs, outside the blocks."""
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from nbaccel._config.mesh_shape import MICROBATCHES_PER_STAGE
+from nbaccel._data.warn import warn
 from nbaccel._engine.mesh import GroupCommunicator, Mesh
 from nbaccel._engine.models import Route
 from nbaccel._engine.strategy import Step
@@ -101,6 +102,8 @@ class Pipeline:
             output = self._stage.run(functools.partial(call, number), received, wanted, own_seed)
             inputs = _differentiable(received)
             if not self._stage.is_last:
+                if self.steps == 1 and not number:
+                    _warn_of_stranded_losses(self._model)
                 return output, _InFlight(inputs, _differentiable(output))
             share = (rows // count + (number < rows % count)) / max(rows, 1)
             loss = step.loss(output, parts[number][2]).reshape(()) * share
@@ -111,13 +114,20 @@ class Pipeline:
         with self._running(step.kwargs) as seed:
             wanted = self._find_wanted(parts[0][:2], functools.partial(call, 0))
             with self._gathered():
-                self._one_forward_one_backward(count, forward)
-        return self._mesh.along("pp").broadcast(total, self._mesh.shape.pp - 1)
+                self._one_forward_one_backward(count, forward, total)
+        return total
 
     def _one_forward_one_backward(
-        self, count: int, forward: Callable[[int, Message], tuple[Message | None, _InFlight]]
+        self,
+        count: int,
+        forward: Callable[[int, Message], tuple[Message | None, _InFlight]],
+        loss: Tensor,
     ) -> None:
-        """A stage holds the activations of as many microbatches as there are stages from it on."""
+        """A stage holds the activations of as many microbatches as there are stages from it on.
+
+        `loss` goes back with the last gradients. A broadcast would hold every stage's optimizer up
+        until the first stage had finished.
+        """
         links, flying = self._links, deque[_InFlight]()
         ahead = min(self._mesh.shape.pp - 1 - self._stage.index, count)
         received = links.with_previous(receive=True)
@@ -127,11 +137,16 @@ class Pipeline:
                 message, started = forward(turn, received)
                 flying.append(started)
                 del started
-            gradients = links.with_next(message, flying[0].outputs if turn >= ahead else ())
+            beside = [loss] * (is_final := turn + 1 == count + ahead)
+            gradients = links.with_next(
+                message, flying[0].outputs + beside if turn >= ahead else ()
+            )
+            if is_final and gradients:
+                loss.copy_(gradients.pop())
             if turn >= ahead:
-                self._reduce_in_backward(turn + 1 == count + ahead)
+                self._reduce_in_backward(is_final)
                 back = _backward(flying.popleft(), gradients)
-            received = links.with_previous(back, receive=turn + 1 < count)
+            received = links.with_previous(back + beside, receive=turn + 1 < count)
 
     @contextmanager
     def _gathered(self) -> Iterator[None]:
@@ -192,6 +207,19 @@ class Pipeline:
             rng.restore(state, self._device)
             for config in caching:
                 config.use_cache = True
+
+
+def _warn_of_stranded_losses(model: nn.Module) -> None:
+    """A scalar that a block keeps with its graph is most likely a term of the loss."""
+    for name, module in model.named_modules():
+        for attribute, value in vars(module).items():
+            if any(each.grad_fn and each.numel() == 1 for each in nested.tensors(value)):
+                warn(
+                    f"{name or 'model'}.{attribute} looks like an auxiliary loss. Only its own "
+                    "stage of the pipeline has it, so it is no part of the loss, and trains "
+                    "nothing. Have the block return it, or detach it if it is only to be read."
+                )
+                return
 
 
 def _config(module: nn.Module) -> Any:
