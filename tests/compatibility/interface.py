@@ -81,7 +81,8 @@ def _default(parameter):
     default = parameter.default
     if default is parameter.empty:
         return None
-    return repr(default.value if isinstance(default, enum.Enum) else default)
+    text = repr(default.value if isinstance(default, enum.Enum) else default)
+    return re.sub(r" at 0x\w+", "", text)
 
 
 def _magics():

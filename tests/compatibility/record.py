@@ -37,6 +37,8 @@ def in_background(fails):
 
 def record_runs(folder):
     os.environ["NBACCEL_RUNS_DIR"] = str(folder)
+    # Or the stored traceback would say where the checkout was.
+    in_background.__code__ = in_background.__code__.replace(co_filename="record.py")
     for name, fails in (("finished", False), ("Failed!", True)):
         run = nbaccel.notebook_launcher(in_background, (fails,), 2, background=True, name=name)
         run.show()

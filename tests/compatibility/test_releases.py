@@ -121,7 +121,8 @@ def test_its_options_load_as_they_were_made(release):
 
 def test_its_options_load_without_running_code(release):
     plugin = nbaccel.DeepSpeedPlugin, "nbaccel._strategies.deepspeed.plugin.DeepSpeedPlugin"
-    kinds = [plugin, samples.timedelta, *map(type, samples.options())]
+    kinds = [plugin, samples.timedelta, nbaccel.DDPCommunicationHookType]
+    kinds += map(type, samples.options())
     with torch.serialization.safe_globals(kinds):
         assert contents(torch.load(release / "options.pt")) == contents(samples.options())
 
