@@ -97,6 +97,8 @@ class Machine:
                 code.write(self._folder, changed)
                 inventory.adopt(list(modules))
                 forks.start()
+            case messages.Patience(seconds):
+                self._stream.patience = seconds
             case messages.CloseStore():
                 self._store = None
             case messages.Finish():

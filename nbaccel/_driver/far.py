@@ -182,7 +182,7 @@ class FarGroup(WorkerGroup):
         owns_lease: bool = False,
     ) -> None:
         self.plan, self.job_numbers = plan, count(1)
-        self._lease, self._owns_lease = lease, owns_lease
+        self._lease, self._owns_lease, self._patience = lease, owns_lease, patience
         self.was_warned = False
         """Whether the ranks have been interrupted because the machines are being taken away."""
         self._mentioned: Notice | None = None
@@ -246,6 +246,15 @@ class FarGroup(WorkerGroup):
         if number:  # A cell that is run after a warning is likely to be the one that saves.
             self._heeded, self.was_warned = self.notice(), False
         super().begin(tasks, number)
+
+    @contextmanager
+    def in_foreground(self) -> Iterator[None]:
+        """No cell of the kernel's own can hold the GIL now, so silence is a broken link."""
+        self.host.tell(messages.Patience(self.plan.target._link_timeout))
+        try:
+            yield
+        finally:
+            self.host.tell(messages.Patience(self._patience))
 
     def notice(self) -> Notice | None:
         return self._lease.notice(self.host.was_terminated)

@@ -4,7 +4,7 @@ import itertools
 import os
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from signal import SIGKILL
 from typing import Any
@@ -101,6 +101,10 @@ class WorkerGroup(RankGroup):
     def way_back(self) -> str:
         """What to tell the user, if ranks that seem dead are only out of reach."""
         return ""
+
+    def in_foreground(self) -> AbstractContextManager[None]:
+        """For a block in which the kernel does nothing but follow these ranks."""
+        return nullcontext()
 
     def close_store(self) -> None:
         self.meeting.release()

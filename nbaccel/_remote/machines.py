@@ -184,6 +184,10 @@ class Machines:
             link, calls = self._calls.popitem()
             link.stream.send(Calls(calls))
 
+    def tell(self, request: object) -> None:
+        for link in self.links:
+            link.stream.send(request)
+
     def update(self, files: code.Code) -> None:
         for link in self.links:
             update(link, files)

@@ -78,6 +78,13 @@ class Calls:
 
 
 @dataclass(frozen=True)
+class Patience:
+    """As `Ping`."""
+
+    seconds: float
+
+
+@dataclass(frozen=True)
 class CloseStore:
     pass
 

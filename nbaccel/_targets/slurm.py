@@ -274,10 +274,10 @@ def _seconds(duration: str) -> float:
 class _Job:
     """Asks its shell for the job's status, from a thread. Those questions keep the shell alive."""
 
-    def __init__(self, target: Slurm, ranks_each: int) -> None:
+    def __init__(self, target: Slurm, ranks_each: int, patience: float) -> None:
         # Here the end of the pipe tells the shell enough. A broken link has no end.
-        patience = f"-t {math.ceil(target._link_timeout + _LONGEST_POLL)}" * bool(target._via)
-        report = _REPORT.format(timeout=patience)
+        timeout = f"-t {math.ceil(patience + _LONGEST_POLL)}" * bool(target._via)
+        report = _REPORT.format(timeout=timeout)
         if target._allocation:
             command = target._on_login_node(f"job=$1; {report}", target._allocation)
         else:
@@ -332,7 +332,7 @@ class _Lease(Lease):
         if self._job is not None and (self._notice or not self._is_active()):
             self.close()
         if self._job is None:
-            self._job, self._notice = _Job(self._target, self._ranks_each), None
+            self._job, self._notice = _Job(self._target, self._ranks_each, patience), None
             self._await_nodes(self._job, watcher)
         if not self._links:
             assert self._job.status is not None

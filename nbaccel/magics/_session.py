@@ -183,7 +183,8 @@ class Session:
     ) -> None:
         try:
             cell.backlog = backlog
-            cell.follow(job)
+            with self.group.in_foreground():
+                cell.follow(job)
         finally:
             cell.backlog = None
             for rank in ranks:

@@ -11,7 +11,7 @@ import pytest
 
 from tests.clusters import sshd
 from tests.clusters.test_slurm import cluster  # noqa: F401
-from tests.clusters.test_ssh import TRAIN, going
+from tests.clusters.test_ssh import HOLD_THE_GIL, TRAIN, going
 from tests.support import preamble
 from tests.support.kernel import Kernel, wait_until
 
@@ -208,6 +208,18 @@ def test_through_a_login_node_a_job_ends_with_its_kernel_unless_it_is_in_the_bac
         kernel.run("model = nbaccel.attach('via').result()")
         assert kernel.value("distance(model, in_one_process(12, 3))") < 1e-5
         assert "Submitted SLURM job" in kernel.value("nbaccel.attach('via').output()")
+    finally:
+        kernel.close()
+
+
+def test_through_a_login_node_the_magics_job_outlasts_a_busy_kernel(via, run):
+    folder, options = via
+    kernel = start(folder)
+    try:
+        kernel.run(f"far = on({options}, nodes=1, link_timeout=5)\n%nbaccel start --on far")
+        kernel.run(HOLD_THE_GIL.format(seconds=17))
+        assert run("squeue --noheader --format=%T") == "RUNNING"
+        assert kernel.on_ranks("os.environ['SLURMD_NODENAME'][:3]") == ["gpu"]
     finally:
         kernel.close()
 

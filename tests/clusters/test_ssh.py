@@ -37,6 +37,7 @@ def endless():
     finally:
         open(f"finally-{rank()}", "w").close()
 """
+HOLD_THE_GIL = "import ctypes; ctypes.PyDLL(None).sleep({seconds})"
 
 
 @pytest.fixture(scope="module")
@@ -223,6 +224,20 @@ def test_a_cut_link_is_named_and_ends_the_far_ranks(kernel, machines):
         machines["gpu2"].relay.is_whole.set()
     assert cell.error["ename"] == "RankDiedError"
     assert "rank 1 on gpu2 is lost: nothing has come from gpu2 for 5 s" in cell.traceback
+
+
+def test_a_cut_link_ends_a_cells_ranks_but_a_busy_kernel_does_not(kernel, machines):
+    kernel.run("%nbaccel start -n 1 --on far")
+    kernel.run("%%distributed\npass")
+    kernel.run(HOLD_THE_GIL.format(seconds=7))
+    cell = going(kernel, "%%distributed\nendless()")
+    machines["gpu2"].relay.is_whole.clear()
+    try:
+        assert "rank 1 on gpu2 is lost: nothing has come" in kernel.follow(cell).traceback
+        wait_until(lambda: not machines["gpu2"].ranks())
+    finally:
+        machines["gpu2"].relay.is_whole.set()
+        kernel.run("%nbaccel stop")
 
 
 def test_a_killed_machine_is_named_and_then_so_is_its_absence(kernel, machines):
