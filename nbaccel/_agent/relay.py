@@ -25,6 +25,7 @@ from nbaccel._runs.requests import (
     ReleaseStore,
     RenewStore,
     Returned,
+    WhyEnded,
 )
 from nbaccel._runtime.events import ClearOutput, Display, Event, Note
 from nbaccel._serialization.shared_objects import SharedObjects
@@ -44,6 +45,7 @@ class Relay:
         self._kernel: tuple[Client, int] | None = None
         self._is_halted = self._has_failed = self._was_warned = False
         self._jobs, self._in_cell = 0, list[int]()
+        self._warned_job: int | None = None
         self._backlog = Backlog(assignment.plan.ranks)
         self._requests: dict[tuple[int, int], Request] = {}
         """Those that no kernel has answered."""
@@ -108,6 +110,8 @@ class Relay:
             for rank in self._in_cell:
                 if group[rank].busy:
                     group.host.send(rank, Interrupt())
+                    self._warned_job = self._jobs
+        group.was_warned = self._warned_job == self._jobs
 
     def _relay(self, group: WorkerGroup) -> None:
         assert isinstance(group.host, LocalHost | Machines)
@@ -161,6 +165,8 @@ class Relay:
                 group.close_store()
             case RenewStore():
                 client.send(Returned(group.renew_meeting()))
+            case WhyEnded():
+                client.send(Returned(group.eviction()))
 
     def _attach(self, group: WorkerGroup, client: Client, pid: int) -> None:
         if self._kernel and self._kernel[0].is_open:

@@ -14,8 +14,9 @@ from nbaccel._driver.launch import Attend, Launch
 from nbaccel._driver.workers import WorkerGroup
 from nbaccel._host import plan as local_plan
 from nbaccel._host.plan import Origin, Plan
-from nbaccel._job import diagnosis, reports
+from nbaccel._job import reports
 from nbaccel._job.events import FromRank
+from nbaccel._job.eviction import Eviction
 from nbaccel._job.group import RankGroup, Steps
 from nbaccel._job.pause import Pause
 from nbaccel._job.rank_state import RankState
@@ -29,7 +30,6 @@ from nbaccel._rendezvous.store import Address, Meeting
 from nbaccel._runtime import logs, sources
 from nbaccel._runtime.devices import Devices
 from nbaccel._runtime.events import Note
-from nbaccel._runtime.topology import naming
 from nbaccel._serialization import inventory
 from nbaccel._serialization.overrides import Overrides
 from nbaccel._serialization.process_state import ProcessState
@@ -37,7 +37,7 @@ from nbaccel._serialization.shared_objects import SharedObjects
 from nbaccel._targets.base import Lease, LiveTarget, Notice, Target
 from nbaccel._targets.sagemaker import SageMaker
 from nbaccel._worker.call import Call, Returned
-from nbaccel.errors import ConfigError, NbaccelError, RankError
+from nbaccel.errors import ConfigError, RankError
 
 _GRACE_SECONDS = 10.0
 """For the `finally` blocks of a failed launch. The machines are given up after it."""
@@ -244,7 +244,7 @@ class FarGroup(WorkerGroup):
     def begin(self, tasks: Mapping[int, Task | None], number: int = 0) -> None:
         self._runs_users_code = bool(number)
         if number:  # A cell that is run after a warning is likely to be the one that saves.
-            self._heeded, self.was_warned = self.notice(), False
+            self._heeded, self.was_warned, self._own_interrupts = self.notice(), False, 0
         super().begin(tasks, number)
 
     @contextmanager
@@ -281,24 +281,12 @@ class FarGroup(WorkerGroup):
                 self._own_interrupts = 1
                 self.interrupt()
 
-    def ending(self, error: BaseException | None) -> NbaccelError | None:
-        """The scheduler's reason for `error`, if there is one."""
+    def eviction(self) -> Eviction | None:
         is_the_users = self.interrupts > self._own_interrupts
         if is_the_users or not (self.was_warned or any(state.death for state in self.states)):
             return None
-        if (cause := self._lease.ending()) is None:
-            return None
-        lines, failed = [str(cause)], {s.rank: s.failure for s in self.states if s.failure}
-        if error is None or (self.was_warned and all(f.interrupted for f in failed.values())):
-            with naming(self.machines):
-                table = diagnosis.table({state.rank: state.place for state in self.states})
-            lines += ["The ranks were interrupted, so that `finally` blocks could save:", table]
-        elif self.was_warned:
-            lines += [f"After the warning, {error}"]
-        explained = type(cause)("\n".join(lines))
-        if isinstance(error, NbaccelError) and not all(f.interrupted for f in failed.values()):
-            explained._remote_traceback = error._remote_traceback
-        return explained
+        cause = self._lease.ending()
+        return Eviction(cause, self.was_warned) if cause else None
 
     def abandon(self, grace: float = 0) -> Steps[None]:
         for link in self.host.links:
@@ -357,14 +345,11 @@ class FarLaunch(Launch):
         assert isinstance(group, FarGroup)
         with attend(group) as cell:
             cell.grace = max(cell.grace, _GRACE_SECONDS)
-            try:
+            with group.naming_eviction():
                 yield cell
-            except (NbaccelError, KeyboardInterrupt) as error:
-                if ending := group.ending(error):
-                    raise ending from None
-                raise
             was_cut_short = any(getattr(s.outcome, "interrupted", False) for s in group.states)
-            if was_cut_short and (ending := group.ending(None)):
+            if was_cut_short and (eviction := group.eviction()):
+                ending = eviction.explain(group, None)
                 is_last = group.plan.restarts == group.plan.settings.max_restarts
                 if isinstance(ending, RankError) and not is_last:
                     raise ending

@@ -3,8 +3,8 @@
 import itertools
 import os
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from signal import SIGKILL
 from typing import Any
@@ -14,6 +14,7 @@ from nbaccel._host import gpus
 from nbaccel._host.base import WorkerHost
 from nbaccel._host.local import LocalHost
 from nbaccel._host.plan import Plan
+from nbaccel._job.eviction import Eviction
 from nbaccel._job.group import RankGroup, Steps
 from nbaccel._job.peers import Peers
 from nbaccel._protocol.messages import Stop, Task
@@ -24,7 +25,7 @@ from nbaccel._runtime import logs
 from nbaccel._serialization import process_state
 from nbaccel._serialization.overrides import Overrides
 from nbaccel._serialization.shared_objects import SharedObjects
-from nbaccel.errors import RunError
+from nbaccel.errors import NbaccelError, RunError
 
 _IDLE_SECONDS = 5.0
 """How long a rank that is asked to stop may do nothing at all before it is killed."""
@@ -105,6 +106,20 @@ class WorkerGroup(RankGroup):
     def in_foreground(self) -> AbstractContextManager[None]:
         """For a block in which the kernel does nothing but follow these ranks."""
         return nullcontext()
+
+    def eviction(self) -> Eviction | None:
+        """If a scheduler is why the ranks were interrupted, or have died."""
+        return None
+
+    @contextmanager
+    def naming_eviction(self) -> Iterator[None]:
+        """An error of the block that a scheduler has caused gets that scheduler's reason."""
+        try:
+            yield
+        except (NbaccelError, KeyboardInterrupt) as error:
+            if eviction := self.eviction():
+                raise eviction.explain(self, error) from None
+            raise
 
     def close_store(self) -> None:
         self.meeting.release()

@@ -119,6 +119,11 @@ class RenewStore:
 
 
 @dataclass(frozen=True)
+class WhyEnded:
+    """Answered by the ranks' `Eviction`, or by `None`."""
+
+
+@dataclass(frozen=True)
 class Returned:
     """An answer, as against the ranks' messages."""
 

@@ -134,7 +134,9 @@ class Health:
             if dead[0] in known_dead or death is None:
                 raise RankDiedError(self._after_death(), dead[0])
             with naming(self._group.machines):
-                error = reports.died(dead[0], death, self._group[dead[0]].output, {})
+                error: NbaccelError = reports.died(dead[0], death, self._group[dead[0]].output, {})
+            if eviction := self._group.eviction():
+                error = eviction.cause
             raise reports.extend(error, self._after_death())
         self._hear(cell)
         if not (collective and self._needs_repair) or self.dead or self.busy:

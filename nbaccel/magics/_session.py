@@ -183,7 +183,7 @@ class Session:
     ) -> None:
         try:
             cell.backlog = backlog
-            with self.group.in_foreground():
+            with self.group.naming_eviction(), self.group.in_foreground():
                 cell.follow(job)
         finally:
             cell.backlog = None

@@ -7,6 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.clusters import sshd
@@ -88,6 +89,12 @@ def await_empty_queue(run):
     wait_until(lambda: not run("squeue --noheader"))
 
 
+def sruns(kernel):
+    """Each carries the link to a node."""
+    children = psutil.Process(kernel.pid).children()
+    return [each for each in children if each.name() == "srun" and each.status() != "zombie"]
+
+
 def job_of(cell):
     return re.findall(r"SLURM job (\d+)", cell.text)[-1]
 
@@ -155,6 +162,53 @@ def test_a_pre_empted_job_is_queued_again_and_ends_as_an_undisturbed_one(kernel,
     assert f"Restart 1 of 1, after: SLURM job {first} was pre-empted." in cell.text
     assert kernel.value("facts") == [False, job_of(cell)] != [False, first]
     assert kernel.value("distance(model, undisturbed(300))") < 1e-5
+
+
+@pytest.mark.parametrize("keep", ["", "--keep limited"])
+def test_a_cell_names_the_time_limit_and_the_next_can_save(kernel, run, keep):
+    job = job_of(kernel.run(f"far = on(time=9, warn_before=61)\n%nbaccel start --on far {keep}"))
+    try:
+        cell = going(kernel, "%%distributed\nmine = rank()\nendless()")
+        run(f"scontrol update JobId={job} TimeLimit=1")
+        kernel.follow(cell)
+        assert f"job {job} is about to reach its time limit of 1:00." in cell.traceback
+        assert "rank 1 on gpu02" in cell.traceback
+        assert kernel.on_ranks("mine") == [0, 1]
+        assert "SLURM" not in kernel.fail("%%distributed\n1 / 0").traceback
+    finally:
+        kernel.run("%nbaccel stop")
+
+
+def test_a_cell_names_a_pre_emption_and_a_later_one_the_end_of_the_job(kernel, run):
+    job = job_of(kernel.run("far = on()\n%nbaccel start --on far"))
+    try:
+        cell = going(kernel, "%%distributed\nendless()")
+        run("sbatch --partition=urgent --nodes=2 --exclusive --output=/dev/null --wrap=true")
+        assert f"SLURM job {job} was pre-empted." in kernel.follow(cell).traceback
+        run(f"scancel --signal=KILL {job}.0 {job}.1")  # as at the end of the grace time
+        wait_until(lambda: not sruns(kernel))
+        cell = kernel.fail("%%distributed\npass")
+        assert f"SLURM job {job} was pre-empted.\nNo rank is left." in cell.traceback
+    finally:
+        kernel.run("%nbaccel stop")
+
+
+def test_a_cancelled_job_is_named_and_not_submitted_again(kernel, run):
+    cell = going(kernel, "notebook_launcher(endless, on=on(), max_restarts=1)")
+    run(f"scancel {job_of(cell)}")
+    assert kernel.follow(cell).error["ename"] == "MachineError"
+    assert f"SLURM job {job_of(cell)} was cancelled." in cell.traceback
+    assert cell.text.count("Submitted") == 1
+    await_empty_queue(run)
+
+
+def test_a_cut_link_is_named_and_ends_the_job(kernel, run):
+    cell = going(kernel, "notebook_launcher(endless, on=on(link_timeout=5))")
+    [link] = [each for each in sruns(kernel) if "--nodelist=gpu02" in each.cmdline()]
+    link.suspend()
+    assert kernel.follow(cell).error["ename"] == "RankDiedError"
+    assert "rank 1 on gpu02 is lost: nothing has come from gpu02 for 5 s" in cell.traceback
+    await_empty_queue(run)
 
 
 def test_inside_an_allocation_cells_run_on_it_until_a_node_is_lost(kernel, run):

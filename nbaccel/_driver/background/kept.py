@@ -14,6 +14,7 @@ from nbaccel._driver.workers import WorkerGroup
 from nbaccel._host.plan import Plan
 from nbaccel._ipc.channel import Channel
 from nbaccel._job.events import FromRank, Waiting
+from nbaccel._job.eviction import Eviction
 from nbaccel._job.group import RankGroup
 from nbaccel._protocol.messages import Exited, Stopped
 from nbaccel._remote import code
@@ -22,7 +23,15 @@ from nbaccel._rendezvous.store import Address, Meeting
 from nbaccel._runs import folder, sockets
 from nbaccel._runs.folder import Description, RunFolder
 from nbaccel._runs.outcome import Error, Outcome
-from nbaccel._runs.requests import Attach, Attached, OnHost, ReleaseStore, RenewStore, Returned
+from nbaccel._runs.requests import (
+    Attach,
+    Attached,
+    OnHost,
+    ReleaseStore,
+    RenewStore,
+    Returned,
+    WhyEnded,
+)
 from nbaccel._runtime import logs, sources
 from nbaccel._serialization.overrides import Overrides
 from nbaccel._serialization.process_state import ProcessState
@@ -138,6 +147,10 @@ class KeptGroup(WorkerGroup):
             self._code = files
             self.host.tell(OnHost("update", (files,)))
         return state.for_another_machine(self.plan.variables_now())
+
+    def eviction(self) -> Eviction | None:
+        may_be = self.plan.is_scheduled and not self.interrupts
+        return self.host.ask(WhyEnded()) if may_be else None
 
     def close_store(self) -> None:
         self.host.tell(ReleaseStore())
