@@ -125,7 +125,7 @@ class Machine:
             case messages.OpenStore(host, port):
                 self._store = None
                 self._store = store = network.serve(host, port)
-                return Address(host, store.port, network.is_loopback(host) and network.is_offline())
+                return Address(host, store.port, network.is_offline())
             case Start():
                 self._host = self._start(request)
                 self._host.also_wakes = [self._stream.fileno()]

@@ -108,6 +108,15 @@ def without_name_server(offline: bool) -> Iterator[None]:
             configure(b"hosts", usual)
 
 
+def needs_no_name_server(host: str) -> bool:
+    """Whether `host` is an address, or a name that /etc/hosts has."""
+    if _is_numeric(host):
+        return True
+    with suppress(OSError), without_name_server(offline=True):
+        return bool(socket.getaddrinfo(host, 0))
+    return False
+
+
 def _host_sources() -> bytes | None:
     """Where glibc looks up hosts. `None` if that cannot be changed and then put back."""
     library, version = platform.libc_ver()

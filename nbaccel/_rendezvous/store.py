@@ -18,8 +18,13 @@ class Address:
     offline: bool = False
     """Whether no name server answers. Finding that out can take seconds, so it is done once."""
 
+    @property
+    def skips_name_server(self) -> bool:
+        """Each machine has its own hosts file, which may lack the first one's name."""
+        return self.offline and network.needs_no_name_server(self.host)
+
     def connect(self) -> dist.TCPStore:
-        with network.without_name_server(self.offline):
+        with network.without_name_server(self.skips_name_server):
             return dist.TCPStore(self.host, self.port, wait_for_workers=False)
 
 

@@ -112,6 +112,7 @@ def test_training_matches_one_process_and_options_stay_text(kernel, run):
     nodes = ("gpu01", "gpu01", "gpu02", "gpu02")
     assert kernel.value("[each[1] for each in got]") == [[node, "hello", None] for node in nodes]
     assert kernel.value("all(torch.equal(each[2], big + 1) for each in got)")
+    assert "hostname of the client socket" not in cell.text  # The nodes have no name server.
     assert "Comment=a b'; $(touch ran)" in run(f"scontrol show job {job_of(cell)}")
     await_empty_queue(run)
 

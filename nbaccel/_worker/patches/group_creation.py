@@ -48,7 +48,7 @@ def meet_at(address: Address, device: torch.device) -> None:
     global _place
     _place = _Place(address, device)
     os.environ["MASTER_PORT"] = str(address.port)
-    if address.offline:
+    if address.skips_name_server:
         dist.PrefixStore.clone = dist.TCPStore.clone = _clone_offline  # type: ignore[attr-defined]
 
 
