@@ -126,7 +126,8 @@ class _Machine:
 
     @contextmanager
     def _attend(self, group: WorkerGroup) -> Iterator[Foreground]:
-        self._group = group
+        self._group, each = group, len(group.ranks)
+        group.machines = {rank: self._hosts[rank // each] for rank in range(group.world_size)}
         self._folder.journal.unlink(missing_ok=True)  # of the attempt before
         with foreground.attend(group, prefix_template=self._prefix_template) as cell:
             recording = _Recording(group, cell.view)

@@ -68,17 +68,21 @@ def test_training_on_two_instances_matches_one_process(kernel, aws):
 def test_a_background_job_is_found_by_another_kernel_and_raises_its_error(kernel, tmp_path):
     first = start(tmp_path)
     try:
-        first.run("""
+        first.run(f"""
             def fails():
-                print("about to fail")
-                raise KeyError("missing")
-            notebook_launcher(fails, on=on(image_uri="image"), background=True, name="aws")
+                accelerator = Accelerator()
+                if rank() == 1:
+                    print("about to fail")
+                    raise KeyError("missing")
+                accelerator.wait_for_everyone()
+            two = on(2, image_uri="image")
+            notebook_launcher(fails, on=two, background=True, name="aws", use_port={free_port()})
         """)
         assert "cannot reach a SageMaker job" in first.fail("_.pull('model')").traceback
     finally:
         first.close()
     cell = kernel.fail("(run := nbaccel.attach('aws')).result()")
-    assert "rank 0 raised KeyError: 'missing'" in cell.traceback
+    assert "rank 1 on 127.0.0.2 raised KeyError: 'missing'" in cell.traceback
     assert kernel.value("run.output().count('about to fail')") == 1
     kernel.run("run.delete()")
 
