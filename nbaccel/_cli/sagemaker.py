@@ -15,6 +15,7 @@ import click
 from nbaccel._cli import flags
 from nbaccel._config import dialect, files, resolve, schema
 from nbaccel._config.values import Invalid, anything, choice, flag, integer, text, word
+from nbaccel._driver import far
 from nbaccel._protocol.script import Kind
 from nbaccel.errors import ConfigError
 
@@ -86,7 +87,8 @@ def launch(
     )
     environment = target._variables() | resolve.for_ranks(settings)
     order = {"environment": environment, "command": ["--", Path(script).name, *arguments]}
-    job = target._submit(order, dict(_contents(folder, "code")), framework)
+    with far.watched() as watcher:
+        job = target._submit(order, dict(_contents(folder, "code")), framework, watcher)
     click.echo(
         f"nbaccel: submitted SageMaker job {job.name}. Its files are in {job.folder}.", err=True
     )

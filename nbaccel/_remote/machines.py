@@ -93,14 +93,16 @@ class Bars:
         self._going: dict[bool, tuple[int, list[tuple[str, Transfer]]]] = {}
         self.are_shown = False
 
+    def add(self, name: str, transfer: Transfer) -> None:
+        if transfer.total >= _BAR_FROM:
+            bar = self._going.setdefault(transfer.is_outgoing, (_new_key(), []))
+            bar[1].append((name, transfer))
+
     def reports(self) -> Iterator[Progress]:
         now = time.monotonic()
         for link in self._links:
             while link.stream.transfers:
-                transfer = link.stream.transfers.popleft()
-                if transfer.total >= _BAR_FROM:
-                    bar = self._going.setdefault(transfer.is_outgoing, (_new_key(), []))
-                    bar[1].append((link.name, transfer))
+                self.add(link.name, link.stream.transfers.popleft())
         is_due = now - self._looked > _BAR_SECONDS
         for is_outgoing, (number, parts) in list(self._going.items()):
             done, total = sum(t.done for _, t in parts), sum(t.total for _, t in parts)

@@ -14,9 +14,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from nbaccel._remote import greeting, versions
+from nbaccel._remote.links import TICK, Watcher
+from nbaccel._remote.machines import Bars
+from nbaccel._remote.stream import Transfer
 from nbaccel._targets.base import Env, Target, count, text
 from nbaccel.errors import ConfigError, MachineError
 
@@ -105,7 +108,11 @@ class SageMaker(Target):
         return f"{self._machines} {self._type} of SageMaker"
 
     def _submit(
-        self, order: Mapping[str, Any], files: Files, framework: tuple[str | None, str | None]
+        self,
+        order: Mapping[str, Any],
+        files: Files,
+        framework: tuple[str | None, str | None],
+        watcher: Watcher,
     ) -> "TrainingJob":
         """`framework` has the versions of torch and Python, for an image that is looked up."""
         with _calling_aws():
@@ -120,7 +127,7 @@ class SageMaker(Target):
             job = TrainingJob(name, f"{output}/{name}", session.region_name, self._profile)
             own = {ORDER: json.dumps({**order, "job": job.fields | {"profile": None}}).encode()}
             with _archive({**files, **own}, self._requirements) as archive:
-                session.client("s3").upload_fileobj(archive, *job.place("source.tar.gz"))
+                _upload(session.client("s3"), archive, *job.place("source.tar.gz"), watcher)
             request = self._fields(job, image, role, output)
             try:
                 session.client("sagemaker").create_training_job(**request)
@@ -200,6 +207,28 @@ def _default_bucket(session: Any) -> str:
         where = {"CreateBucketConfiguration": {"LocationConstraint": region}}
         s3.create_bucket(Bucket=bucket, **({} if region == "us-east-1" else where))
     return f"s3://{bucket}"
+
+
+def _upload(s3: Any, file: IO[bytes], bucket: str, key: str, watcher: Watcher) -> None:
+    """boto3's threads send the parts, and this one draws the bar and takes an interrupt."""
+    from boto3.s3.transfer import ProgressCallbackInvoker, TransferConfig, create_transfer_manager
+
+    bars, transfer = Bars([]), Transfer(True, os.fstat(file.fileno()).st_size)
+    bars.add("S3", transfer)
+    sent: list[int] = []  # A part that is tried again counts backwards first.
+    with create_transfer_manager(s3, TransferConfig()) as manager:
+        upload = manager.upload(
+            file, bucket, key, subscribers=[ProgressCallbackInvoker(sent.append)]
+        )
+        is_done = False
+        while not is_done:
+            time.sleep(TICK)
+            if is_done := upload.done():
+                upload.result()
+            transfer.done = transfer.total if is_done else min(sum(sent), transfer.total - 1)
+            for report in bars.reports():
+                watcher.handle(0, report)
+            watcher.tick()
 
 
 def find_image(region: str, instance_type: str, torch: str | None, python: str | None) -> str:

@@ -46,8 +46,10 @@ def kernel(aws, tmp_path_factory):
 def test_training_on_two_instances_matches_one_process(kernel, aws):
     (kernel.cwd / "mine.py").write_text("VALUE = 5")
     cell = kernel.run(f"""
+        big = os.urandom(2**23)
         def work():
             import mine
+            assert len(big) == 2**23
             Accelerator().log({{"loss": 0.5}})
             names = "SM_CURRENT_HOST TOKEN KERNELS_SECRET".split()
             return train(3), mine.VALUE, *map(os.environ.get, names), nbaccel.__file__
@@ -59,7 +61,7 @@ def test_training_on_two_instances_matches_one_process(kernel, aws):
     facts = kernel.value("[each[1:] for each in got]")
     assert [each[:-1] for each in facts] == [(5, f"127.0.0.{n}", "t", None) for n in (1, 2)]
     assert facts[1][-1].endswith("127.0.0.2/code/nbaccel/__init__.py")
-    assert cell.text.count("trained on") == 2
+    assert cell.text.count("trained on") == 2 and "Sending to S3: 100%" in cell.text
     assert kernel.value("nbaccel.history()['loss'].values.tolist()") == [0.5]
     assert aws.jobs[-1].role_arn.endswith(f":role/{ROLE}")
     assert kernel.value("len(nbaccel.runs())") == 0

@@ -66,7 +66,7 @@ def submit(
         with far.watched() as watcher:
             watcher.status("Uploading the job.")
             watcher.tick()
-            job = target._submit(order, files, (torch, "py{}{}".format(*sys.version_info)))
+            job = target._submit(order, files, (torch, "py{}{}".format(*sys.version_info)), watcher)
     except BaseException:
         made.remove()
         raise
