@@ -32,6 +32,7 @@ from nbaccel._runs.outcome import Error, Outcome
 from nbaccel._serialization.payload import Payload
 from nbaccel._serialization.shared_objects import SharedObjects
 from nbaccel._targets.sagemaker import ORDER, TrainingJob
+from nbaccel._timing.stopwatch import Timing
 from nbaccel._worker import shell
 from nbaccel._worker.call import Call
 from nbaccel.errors import NbaccelError
@@ -67,7 +68,7 @@ def _run_script(order: dict[str, Any], hosts: list[str], number: int) -> NoRetur
 
 
 class _Recording(Foreground):
-    """Text goes to the job's log. What is logged for charts comes back with the outcome."""
+    """Text goes to the job's log. Charts' points and timings come back with the outcome."""
 
     grace = _GRACE_SECONDS
     writer: journal.Writer
@@ -75,7 +76,7 @@ class _Recording(Foreground):
     def show(self, events: Iterable[JobEvent]) -> None:
         super().show(events := list(events))
         for each in events:
-            if isinstance(each, FromRank) and isinstance(each.event, Metrics):
+            if isinstance(each, FromRank) and isinstance(each.event, Metrics | Timing):
                 self.writer.add(each.rank, each.event)
         self.writer.flush()
 

@@ -63,6 +63,7 @@ def test_training_on_two_instances_matches_one_process(kernel, aws):
     assert facts[1][-1].endswith("127.0.0.2/code/nbaccel/__init__.py")
     assert cell.text.count("trained on") == 2 and "Sending to S3: 100%" in cell.text
     assert kernel.value("nbaccel.history()['loss'].values.tolist()") == [0.5]
+    assert kernel.value("[row.rank for row in nbaccel.report().ranks]") == [0, 1]
     assert aws.jobs[-1].role_arn.endswith(f":role/{ROLE}")
     assert kernel.value("len(nbaccel.runs())") == 0
 

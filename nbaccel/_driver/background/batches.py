@@ -19,6 +19,7 @@ from nbaccel._runs.folder import Description
 from nbaccel._runtime import sources
 from nbaccel._serialization.shared_objects import SharedObjects
 from nbaccel._targets.sagemaker import SageMaker
+from nbaccel._timing import report
 from nbaccel.errors import NbaccelError
 
 CODE, LAUNCH, PAYLOAD = "code", "nbaccel_launch.pickle", "nbaccel_call.payload"
@@ -80,6 +81,7 @@ def submit(
 
 def await_result(run: Run) -> Any:
     """As a launch in the foreground: an interrupt stops the job, and no folder is left."""
+    report.latest = {}
     try:
         watching.follow(run._folder, records=True)
     except KeyboardInterrupt:
@@ -87,6 +89,7 @@ def await_result(run: Run) -> Any:
         raise reports.interruption(
             f"SageMaker is stopping the job. `nbaccel.attach({run.name!r})` has what it leaves."
         ) from None
+    report.latest = watching.timings(run._folder)
     try:
         result = run.result()
     except NbaccelError:
