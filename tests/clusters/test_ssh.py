@@ -341,6 +341,20 @@ def test_ssh_gives_its_own_reason_and_never_prompts(kernel, machines, tmp_path, 
     assert time.monotonic() - began < 60
 
 
+def test_a_jump_host_is_used_and_its_password_is_not_asked_for(kernel, machines, tmp_path):
+    def launch(more):
+        (tmp_path / "config").write_text(f"{more}\n{jumps}\n{machines.config.read_text()}")
+        far = machines.target(["inner"], ssh_config=str(tmp_path / "config"))
+        return f"notebook_launcher(os.getenv, ('MACHINE',), on={far})"
+
+    jumps = "Host inner\nHostName {}\nPort {}\nProxyJump gpu1".format(*machines["gpu2"].address)
+    cell = kernel.fail(launch("Host gpu1\nPubkeyAuthentication no"))
+    assert "on inner" in cell.traceback and "Permission denied" in cell.traceback
+    before = machines["gpu1"].relay.sent
+    assert kernel.value(launch("")) == "gpu2"
+    assert machines["gpu1"].relay.sent > before
+
+
 def test_another_nbaccel_is_refused_with_the_command_that_mends_it(kernel, machines, tmp_path):
     (tmp_path / "nbaccel").mkdir()
     (tmp_path / "nbaccel/__init__.py").write_text("raise SystemExit('it was imported')")
