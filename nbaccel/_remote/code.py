@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from nbaccel._config.settings import Settings
@@ -37,10 +38,14 @@ def collect(settings: Settings) -> Code:
         top = name.partition("/")[0]
         tops.setdefault(top, os.path.join(path.removesuffix(name), top))
     used = set(tops.values())
+    libraries: list[str] = []
     for root in roots:
-        if not sources.is_library(os.path.join(root, "")):
-            for entry in _entries(root, None):
-                tops.setdefault(entry.name, entry.path)
+        if sources.is_library(os.path.join(root, "")):
+            libraries.append(root)
+            continue
+        for entry in _entries(root, None):
+            if entry.name not in tops and not _is_hidden(entry.name, libraries):
+                tops[entry.name] = entry.path
     found = itertools.chain(
         imported.items(), *(_inside(top, path, path in used) for top, path in tops.items())
     )
@@ -67,6 +72,13 @@ def collect(settings: Settings) -> Code:
         with suppress(OSError):  # It may be one of the other machine's.
             code[_DEEPSPEED] = Path(name).read_bytes()
     return code
+
+
+def _is_hidden(name: str, libraries: list[str]) -> bool:
+    """Whether an import here finds a library first. In a rank, the copies come before all."""
+    module = name.removesuffix(".py")
+    found = PathFinder.find_spec(module, libraries) if module.isidentifier() else None
+    return bool(found and found.origin)
 
 
 def _deepspeed_json(settings: Settings) -> str:

@@ -4,9 +4,10 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
 
 import torch
 
@@ -27,14 +28,31 @@ class Abroad:
     def take(self, serve: Callable[[int, Topology, torch.device], None], /) -> None:
         # Where IPython has the notebook's folder: after Python's own modules, before the installed.
         installed = (n for n, each in enumerate(sys.path) if each.endswith("-packages"))
-        place = next(installed, 0)
-        sys.path[place:place] = [self.code, os.getcwd()]
+        sys.path.insert(next(installed, 0), os.getcwd())
+        sys.path.insert(0, self.code)  # This machine's PYTHONPATH may have an old checkout.
+        sys.meta_path.append(_CompiledParts(self.code))
         if self.survives_sigterm:
             signal.signal(signal.SIGTERM, lambda *_: None)
             os.register_at_fork(
                 before=_block, after_in_parent=_restore, after_in_child=_hear_only_the_rank
             )
         self.placement.take(serve)
+
+
+@dataclass(frozen=True)
+class _CompiledParts:
+    """Finds the extension modules of a copied package, which do not travel, on this machine."""
+
+    code: str
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: object = None
+    ) -> ModuleSpec | None:
+        if not any(each.startswith(self.code) for each in path or ()):
+            return None
+        folders = [os.path.join(root, *name.split(".")[:-1]) for root in sys.path]
+        found = PathFinder.find_spec(name, folders)
+        return found if found and isinstance(found.loader, ExtensionFileLoader) else None
 
 
 _forking = threading.local()

@@ -130,10 +130,11 @@ def test_ranks_are_named_with_their_machines():
 def test_the_files_that_travel_are_those_that_can_be_imported(tmp_path, monkeypatch):
     wanted = {"tool.py", "pack/__init__.py", "pack/a/b.py", "pack/c.yaml", "src/model.py"}
     left = {".env", "notes.txt", "my-script.py", "data/x.json", "pack/w.pt", "env/bin/a.py"}
+    left.add("csv.py")  # Python's own comes first.
     for name in {*wanted, *left, "env/pyvenv.cfg", "env/site.py", "ds.json"}:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(name)
-    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    monkeypatch.setattr(sys, "path", [os.path.dirname(os.__file__), str(tmp_path)])
     monkeypatch.setattr(code.inventory.take(), "own", {})
     settings = Settings(deepspeed_config={"deepspeed_config_file": str(tmp_path / "ds.json")})
     code.write(there := tmp_path / ".there", before := code.collect(settings))

@@ -2,12 +2,14 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import time
 
 import psutil
 import pytest
+import xxhash
 
 from tests.clusters import sshd
 from tests.support import agents, preamble
@@ -136,6 +138,16 @@ def test_the_users_modules_travel_and_follow_edits(kernel, folder):
     assert kernel.value("notebook_launcher(total, on=far, results='all')") == [19, 19]
     (folder / "never_imported.py").write_text("VALUE = 20")
     assert kernel.value("notebook_launcher(total, on=far, results='all')") == [29, 29]
+
+
+def test_an_old_checkout_there_gives_only_its_compiled_parts(kernel, machines, folder, tmp_path):
+    for home, version in ((folder, "new"), (tmp_path, "old")):
+        (home / "lab").mkdir()
+        (home / "lab/__init__.py").write_text(f"VERSION = {version!r}")
+    built = shutil.copy(xxhash._xxhash.__file__, tmp_path / "lab")
+    far = machines.target(["gpu1"], env={"PYTHONPATH": f"{tmp_path}:{sshd.REPOSITORY}"})
+    kernel.run("def look():\n import lab._xxhash\n return lab.VERSION, lab._xxhash.__file__")
+    assert kernel.value(f"notebook_launcher(look, on={far})") == ("new", built)
 
 
 def test_a_large_value_goes_once_to_each_machine_until_it_changes(kernel, machines):
