@@ -24,7 +24,7 @@ from nbaccel._runs.clients import Client, Listener
 from nbaccel._runs.journal import Restart
 from nbaccel._runs.outcome import Error, Outcome
 from nbaccel._runs.requests import Answer, Assignment, Collect, Follow, Halt, Stacks, Visit
-from nbaccel._runtime.topology import naming
+from nbaccel._runtime.topology import name_ranks, naming
 from nbaccel._serialization.shared_objects import SharedObjects
 from nbaccel._worker.call import Returned
 from nbaccel.errors import NbaccelError
@@ -124,7 +124,8 @@ class Supervisor:
             yield attempt
         except (NbaccelError, KeyboardInterrupt) as error:
             if self._requests.halt_by or isinstance(error, KeyboardInterrupt):
-                raise _Ended(_stopped(attempt)) from None
+                with naming(group.machines):
+                    raise _Ended(_stopped(attempt)) from None
             if attempt.trouble:
                 raise _Ended(Outcome.refusal(attempt.trouble)) from None
             raise
@@ -200,7 +201,7 @@ def _stopped(attempt: Attempt) -> Outcome:
     if places := {**attempt.places, **interrupted}:
         lines += ["The ranks were at:", diagnosis.table(places)]
     notes = [
-        f"While it was being stopped, rank {s.rank} raised {s.failure.headline}"
+        f"While it was being stopped, {name_ranks([s.rank])} raised {s.failure.headline}"
         for s in states
         if s.failure and not (s.failure.interrupted or s.failure.echo)
     ]

@@ -294,6 +294,8 @@ def test_a_background_run_outlives_its_link_and_its_kernel(kernels, machines):
     asked = "run.call(lambda: os.environ['MACHINE'], results='all')"
     assert kernel.value(asked) == ["gpu1", "gpu2"]
     assert kernel.value("run.stop() or run.status") == "stopped"
+    assert "rank 1 on gpu2" in kernel.fail("run.result()").traceback
+    assert kernel.value("[row.rank for row in run.report().ranks]") == [0, 1]
     agents.await_end(ranks)
     wait_until(
         lambda: not list(machines["gpu1"].home.glob(".local/state/nbaccel/runs/.mirrored/*"))
