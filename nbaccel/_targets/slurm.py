@@ -167,7 +167,9 @@ class Slurm(LiveTarget):
     def _start(self) -> list[str]:
         """Runs the set-up lines and then the agent. They must leave its stream alone."""
         failed = 'echo "This set-up line has failed: $BASH_COMMAND" >&2; exit 1'
-        setup = f"trap {shlex.quote(failed)} ERR; {{ {self._setup}\n}} </dev/null >&2; "
+        # Quoted, so that an open quote ends with them. `a && b` may be the last, and not an error.
+        lines = shlex.quote(f"{self._setup}\n\ntrue")
+        setup = f"trap {shlex.quote(failed)} ERR; eval {lines} </dev/null >&2; "
         agent = f"exec {shell_path(self._python)} -c {shlex.quote(greeting.BOOTSTRAP)}"
         line = f"{setup * bool(self._setup.strip())}unset {_ABOUT_THE_AGENT}; {agent}"
         return ["/bin/bash", "-lc", line]

@@ -3,6 +3,7 @@
 import os
 import pickle
 import socket
+import subprocess
 import sys
 import time
 
@@ -118,6 +119,22 @@ def test_a_groups_members_survive_being_shortened(members, is_p2p):
 def test_a_large_group_takes_no_more_bytes_than_a_small_one():
     reduced = (reducers.FROM_RANKS[Channel](Channel("0", tuple(range(n)))) for n in (256, 4096))
     assert len({len(pickle.dumps(each)) for each in reduced}) == 1
+
+
+@pytest.mark.parametrize(
+    ("setup", "printed", "complaint"),
+    [
+        (["A='x y' # it's set", "export A", "test -e /nowhere && A=z"], "x y\n", ""),
+        (["false", "export A=1"], "", "This set-up line has failed: false"),
+        (['echo "open'], "", "unexpected EOF while looking for matching"),
+    ],
+)
+def test_set_up_lines_end_before_the_agents_command(setup, printed, complaint, tmp_path):
+    (python := tmp_path / "python").write_text('#!/bin/sh\necho "$A"')
+    python.chmod(0o700)
+    line = nbaccel.Slurm(nodes=1, setup=setup, python=python)._start()[-1]
+    ended = subprocess.run(["bash", "-c", line], capture_output=True, text=True)
+    assert ended.stdout == printed and complaint in ended.stderr
 
 
 def test_ranks_are_named_with_their_machines():
