@@ -6,8 +6,10 @@ import pickle
 import signal
 import sys
 import tempfile
+import threading
+import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
@@ -35,7 +37,7 @@ from nbaccel._targets.sagemaker import ORDER, TrainingJob
 from nbaccel._timing.stopwatch import Timing
 from nbaccel._worker import shell
 from nbaccel._worker.call import Call
-from nbaccel.errors import NbaccelError
+from nbaccel.errors import MachineError, NbaccelError
 
 _GRACE_SECONDS = 90.0
 """SageMaker kills a job two minutes after it has told it to stop."""
@@ -50,12 +52,27 @@ def main() -> NoReturn:
     if "command" in order:
         _run_script(order, hosts, number)
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    if seconds := order["link_timeout"]:
+        job = TrainingJob(**order["job"])
+        threading.Thread(target=_end_with_kernel, args=(job, seconds), daemon=True).start()
     with tempfile.TemporaryDirectory() as path:
         folder = RunFolder(Path(path), Description("", 0, ""))
         ending = _Machine(folder, hosts, number).run(order)
         outcome.save(ending, folder)
         TrainingJob(**order["job"]).upload(folder.path, number)
     sys.exit(f"{ending.error.kind}: {ending.error.message}" if ending.error else 0)
+
+
+def _end_with_kernel(job: TrainingJob, seconds: float) -> None:
+    """Only looks that succeed count, so that trouble with S3 ends no training."""
+    latest, missed = None, 0
+    while missed < 10:
+        time.sleep(seconds / 10)
+        with suppress(MachineError):
+            before, latest = latest, job.last_heartbeat()
+            missed = missed + 1 if latest == before else 0
+    print(f"Stopping, since the kernel has given no sign for {seconds:g} s.", flush=True)
+    os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _run_script(order: dict[str, Any], hosts: list[str], number: int) -> NoReturn:

@@ -109,8 +109,10 @@ def notebook_launcher(
             if not isinstance(target, LiveTarget):
                 from nbaccel._driver.background import batches
 
-                run = batches.submit(target, settings, how, function, args, kwargs, name)
-                return run if background else batches.await_result(run)
+                run = batches.submit(
+                    target, settings, how, function, args, kwargs, name, background
+                )
+                return run if background else batches.await_result(run, target)
             launch = far.FarLaunch(far.plan_for(target, settings), *how)
         if background:
             from nbaccel._driver.background import submitting

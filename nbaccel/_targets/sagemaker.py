@@ -58,6 +58,7 @@ class SageMaker(Target):
         job_name: The start of each job's name.
         max_run: Seconds after which SageMaker stops the job.
         volume_size: Gigabytes of disk on each machine.
+        link_timeout: After how many seconds with no sign of its kernel a foreground job stops.
         **request: Further fields of `CreateTrainingJob`, such as `VpcConfig` or `Tags`.
     """
 
@@ -77,6 +78,7 @@ class SageMaker(Target):
         job_name: str = "nbaccel",
         max_run: int = 86_400,
         volume_size: int = 30,
+        link_timeout: int = 300,
         **request: Any,
     ) -> None:
         super().__init__(env)
@@ -94,6 +96,7 @@ class SageMaker(Target):
             raise ConfigError(f"job_name is {job_name!r}. It can have letters, digits and hyphens.")
         self._name, self._request = job_name, request
         self._max_run, self._volume = count("max_run", max_run), count("volume_size", volume_size)
+        self._link_timeout = count("link_timeout", link_timeout, 3)
         if unknown := [name for name in request if not name[0].isupper()]:
             raise ConfigError(
                 f"SageMaker has no argument {unknown[0]}. Fields of CreateTrainingJob are spelt "
@@ -128,6 +131,8 @@ class SageMaker(Target):
             own = {ORDER: json.dumps({**order, "job": job.fields | {"profile": None}}).encode()}
             with _archive({**files, **own}, self._requirements) as archive:
                 _upload(session.client("s3"), archive, *job.place("source.tar.gz"), watcher)
+            if order.get("link_timeout"):
+                job.send_heartbeat()
             request = self._fields(job, image, role, output)
             try:
                 session.client("sagemaker").create_training_job(**request)
@@ -352,6 +357,17 @@ class TrainingJob:
                         if not page["events"]:
                             break
                         cursors[stream] = page["nextForwardToken"]
+
+    def send_heartbeat(self) -> None:
+        bucket, key = self.place("heartbeat")
+        with _calling_aws():
+            self._client("s3").put_object(Bucket=bucket, Key=key, Body=os.urandom(16))
+
+    def last_heartbeat(self) -> str:
+        """It differs after each."""
+        bucket, key = self.place("heartbeat")
+        with _calling_aws():
+            return str(self._client("s3").head_object(Bucket=bucket, Key=key)["ETag"])
 
     def stop(self) -> None:
         with _calling_aws():

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -87,6 +88,25 @@ def test_a_background_job_is_found_by_another_kernel_and_raises_its_error(kernel
     cell = kernel.fail("(run := nbaccel.attach('aws')).result()")
     assert "rank 1 on 127.0.0.2 raised KeyError: 'missing'" in cell.traceback
     assert kernel.value("run.output().count('about to fail')") == 1
+    kernel.run("run.delete()")
+
+
+def test_a_foreground_job_lasts_as_long_as_its_kernel(kernel, tmp_path):
+    doomed = start(tmp_path)
+    try:
+        cell = doomed.start("""
+            def dawdle():
+                time.sleep(8)
+                print("still here")
+                time.sleep(600)
+            notebook_launcher(dawdle, on=on(image_uri="image", link_timeout=5))
+        """)
+        doomed.follow(cell, until=lambda cell: "still here" in cell.text)
+        os.kill(doomed.pid, signal.SIGKILL)
+    finally:
+        doomed.close()
+    kernel.fail("(run := nbaccel.attach('dawdle-1')).result()")
+    assert kernel.value("run.status, 'no sign for 5 s' in run.output()") == ("stopped", True)
     kernel.run("run.delete()")
 
 

@@ -1,9 +1,11 @@
-"""A launch on SageMaker. It is always a run with a folder here, since the job needs no kernel."""
+"""A launch on SageMaker. It is always a run with a folder here, which has what the job leaves."""
 
 import mmap
 import pickle
 import sys
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,9 +20,9 @@ from nbaccel._remote import code, versions
 from nbaccel._runs.folder import Description
 from nbaccel._runtime import sources
 from nbaccel._serialization.shared_objects import SharedObjects
-from nbaccel._targets.sagemaker import SageMaker
+from nbaccel._targets.sagemaker import SageMaker, TrainingJob
 from nbaccel._timing import report
-from nbaccel.errors import NbaccelError
+from nbaccel.errors import MachineError, NbaccelError
 
 CODE, LAUNCH, PAYLOAD = "code", "nbaccel_launch.pickle", "nbaccel_call.payload"
 """In the job's folder."""
@@ -46,6 +48,7 @@ def submit(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     name: str | None,
+    background: bool,
 ) -> Run:
     launch, shared = BatchLaunch(settings, far.origin_for(target), *how), SharedObjects(False)
     ranks = (settings.num_processes or 0) * target._machines
@@ -57,6 +60,7 @@ def submit(
         "environment": launch.origin.state.environment,
         "versions": versions.ours(),
         "with_shell": sources.ipython_shell() is not None,
+        "link_timeout": None if background else target._link_timeout,
     }
     given = described.variables(packed.used) | described.arguments(function, args, kwargs)
     description = Description(submitting.name_of(function), ranks, target._label, given, how[0])
@@ -79,11 +83,27 @@ def submit(
     return Run(made)
 
 
-def await_result(run: Run) -> Any:
+@contextmanager
+def _heartbeats(job: TrainingJob, seconds: float) -> Iterator[None]:
+    def beat() -> None:
+        while not is_over.wait(seconds):
+            with suppress(MachineError):
+                job.send_heartbeat()
+
+    is_over = threading.Event()
+    threading.Thread(target=beat, name="nbaccel heartbeat", daemon=True).start()
+    try:
+        yield
+    finally:
+        is_over.set()
+
+
+def await_result(run: Run, target: SageMaker) -> Any:
     """As a launch in the foreground: an interrupt stops the job, and no folder is left."""
     report.latest = {}
     try:
-        watching.follow(run._folder, records=True)
+        with _heartbeats(mirrors.training_job(run._folder), target._link_timeout / 10):
+            watching.follow(run._folder, records=True)
     except KeyboardInterrupt:
         mirrors.stop_training_job(run._folder)
         raise reports.interruption(

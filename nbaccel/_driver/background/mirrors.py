@@ -47,7 +47,11 @@ def require_connected(folder: RunFolder) -> None:
         raise MachineError(trouble)
 
 
+def training_job(folder: RunFolder) -> TrainingJob:
+    return TrainingJob(**json.loads(folder.way.read_bytes())["job"])
+
+
 def stop_training_job(folder: RunFolder) -> None:
     """At once, and raising if AWS refuses. The mirror then brings what the job leaves."""
     if not folder.is_over():
-        TrainingJob(**json.loads(folder.way.read_bytes())["job"]).stop()
+        training_job(folder).stop()
