@@ -13,7 +13,7 @@ from nbaccel._config.settings import Settings
 from nbaccel._display import surface
 from nbaccel._display.reports import Progress
 from nbaccel._display.view import View
-from nbaccel._driver import far
+from nbaccel._driver import far, far_group
 from nbaccel._driver.foreground import Foreground
 from nbaccel._ipc.descriptors import Descriptor
 from nbaccel._protocol import messages as ranks
@@ -140,7 +140,7 @@ def _supervise(count: int, deadlocks: bool) -> tuple[float, int]:
         modules=(),
         was_counted=True,
     )
-    began, group = time.process_time(), far.lasting_group(plan, Callbacks())
+    began, group = time.process_time(), far_group.lasting_group(plan, Callbacks())
     try:
         view = View(group.ranks, on=surface.Text())
         Foreground(group, view).run_with_other_machines(dict.fromkeys(group.ranks, "task"))

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from nbaccel._agent import devices
 from nbaccel._display.backlog import Backlog
-from nbaccel._driver.far import FarGroup, FarPlan, lasting_group
+from nbaccel._driver.far import FarPlan
+from nbaccel._driver.far_group import FarGroup, lasting_group
 from nbaccel._driver.workers import WorkerGroup
 from nbaccel._host.local import LocalHost
 from nbaccel._job.events import FromRank, Waiting

@@ -12,7 +12,8 @@ from nbaccel._agent import devices
 from nbaccel._agent.attempt import GRACE, Attempt, Requests, Visitor
 from nbaccel._agent.audience import Audience
 from nbaccel._driver import calls
-from nbaccel._driver.far import FarLaunch, FarPlan
+from nbaccel._driver.far import FarPlan
+from nbaccel._driver.far_launch import FarLaunch
 from nbaccel._driver.launch import Launch
 from nbaccel._driver.workers import WorkerGroup
 from nbaccel._job import diagnosis, reports

@@ -103,7 +103,7 @@ def notebook_launcher(
         if on is None:
             launch = Launch(plan.for_settings(settings), *how, str(rdzv_id), elect)
         else:
-            from nbaccel._driver import far
+            from nbaccel._driver import far, far_launch
 
             target = far.check(on, settings)
             if not isinstance(target, LiveTarget):
@@ -113,7 +113,7 @@ def notebook_launcher(
                     target, settings, how, function, args, kwargs, name, background
                 )
                 return run if background else batches.await_result(run, target)
-            launch = far.FarLaunch(far.plan_for(target, settings), *how)
+            launch = far_launch.FarLaunch(far.plan_for(target, settings), *how)
         if background:
             from nbaccel._driver.background import submitting
 

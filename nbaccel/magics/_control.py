@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from nbaccel._config.settings import Settings
-from nbaccel._driver import arguments, far
+from nbaccel._driver import arguments, far, far_group
 from nbaccel._driver.background import kept
 from nbaccel._driver.workers import WorkerGroup
 from nbaccel._host import plan
@@ -89,7 +89,7 @@ def _start(shell: Any, wanted: plan.Plan, keep: str | None = None) -> Session:
         group = kept.start(wanted, keep)
     elif isinstance(wanted, far.FarPlan):
         with far.watched() as watcher:
-            group = far.lasting_group(wanted, watcher)
+            group = far_group.lasting_group(wanted, watcher)
     else:
         group = WorkerGroup(wanted, SharedObjects())
     return Session(shell, group).begin()
