@@ -15,7 +15,6 @@ import click
 from nbaccel._cli import flags
 from nbaccel._config import dialect, files, resolve, schema
 from nbaccel._config.values import Invalid, anything, choice, flag, integer, text, word
-from nbaccel._driver import far
 from nbaccel._protocol.script import Kind
 from nbaccel.errors import ConfigError
 
@@ -87,6 +86,8 @@ def launch(
     )
     environment = target._variables() | resolve.for_ranks(settings)
     order = {"environment": environment, "command": ["--", Path(script).name, *arguments]}
+    from nbaccel._driver import far  # It imports torch, which `--help` should not wait for.
+
     with far.watched() as watcher:
         job = target._submit(order, dict(_contents(folder, "code")), framework, watcher)
     click.echo(
