@@ -185,7 +185,8 @@ class Slurm(LiveTarget):
             for name, value in os.environ.items()
             if name in wanted or name.startswith(("SBATCH_", "SLURM_CONF"))
         }
-        return ["/bin/bash", "-c", line, "nbaccel", *arguments], kept
+        # With a socket for stdin, bash would take this for a remote login and read ~/.bashrc.
+        return ["/bin/bash", "--norc", "-c", line, "nbaccel", *arguments], kept
 
     def _sbatch_arguments(self, ranks_each: int) -> list[str]:
         options = {"job-name": "nbaccel", "output": os.devnull, "chdir": "/", **self._options}

@@ -68,7 +68,9 @@ def start(folder, under=(), **env):
 @pytest.fixture(scope="module")
 def kernel(cluster, tmp_path_factory):  # noqa: F811
     folder = tmp_path_factory.mktemp("login")
-    kernel = start(folder, cluster.enter(), SLURM_CONF=str(cluster.config))
+    # Jobs are killed as their login shells start, which the developer's profile may not survive.
+    home = tmp_path_factory.mktemp("home")
+    kernel = start(folder, cluster.enter(), SLURM_CONF=str(cluster.config), HOME=str(home))
     yield kernel
     kernel.close()
 
