@@ -118,6 +118,10 @@ class FarGroup(WorkerGroup):
             yield
         finally:
             self.host.tell(messages.Patience(self._patience))
+            # The next cell may take the GIL before the links' threads have had a turn.
+            deadline = self.clock() + 2
+            for departure in [x.stream.departure() for x in self.host.links if x.stream.is_open]:
+                departure.wait(max(0, deadline - self.clock()))
 
     def notice(self) -> Notice | None:
         return self._lease.notice(self.host.was_terminated)

@@ -87,7 +87,7 @@ class Stream:
         self._reading, self._writing = reading, writing
         self._reducers, self._on_end = dict(reducers or {}), on_end
         self._kept = _KeptFiles(room)
-        self._outbox: queue.Queue[_Letter | None] = queue.Queue()
+        self._outbox: queue.Queue[_Letter | threading.Event | None] = queue.Queue()
         self._inbox: queue.Queue[tuple[float, bytes, list[Descriptor]]] = queue.Queue(_MOST_UNREAD)
         self._bell, ringer = descriptors.pipe()
         self._writer = threading.Thread(target=self._write_all, name="nbaccel link", daemon=True)
@@ -125,6 +125,11 @@ class Stream:
         self.arrived, data, files = self._inbox.get()
         return _Unpickler(data, files).load()
 
+    def departure(self) -> threading.Event:
+        """Is set once all that has been sent so far has left."""
+        self._outbox.put(has_left := threading.Event())
+        return has_left
+
     def flush(self, seconds: float | None = None) -> None:
         """Wait for all to have left. Nothing can be sent afterwards."""
         self._outbox.put(None)
@@ -155,6 +160,9 @@ class Stream:
             return True
         if letter is None:
             return False
+        if isinstance(letter, threading.Event):
+            letter.set()
+            return True
         numbers = [self._write_file(file, cuts) for file, cuts in letter.files.items()]
         listed = struct.pack(f"!{len(numbers)}Q", *numbers)
         self._write(_MESSAGE, len(numbers), body=listed + letter.data)

@@ -25,6 +25,7 @@ SDK = Path(os.environ.get("NBACCEL_TEST_SAGEMAKER_SDK", REPOSITORY / ".venv-sage
 @pytest.fixture(scope="module")
 def aws(tmp_path_factory):
     with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setenv("NBACCEL_RUNS_DIR", str(tmp_path_factory.mktemp("runs")))
         aws = AWS(tmp_path_factory.mktemp("aws"), monkeypatch)
         yield aws
         aws.close()
