@@ -128,10 +128,11 @@ def _mention_differences(unsure: dict[Path, str], module: ModuleType) -> None:
 def _imports_any(module: ModuleType, names: Collection[str]) -> bool:
     """Whether its top level names one of these modules, and so may hold values taken from it."""
     loader: Any = module.__loader__
-    package, mentioned = (
-        module.__name__.partition(".")[0],
-        loader.get_code(module.__name__).co_names,
-    )
+    package = module.__name__.partition(".")[0]
+    try:
+        mentioned = loader.get_code(module.__name__).co_names
+    except OSError:  # Its file is gone, as those that torch generates soon are.
+        return False
     return any(
         name in mentioned
         or (

@@ -25,7 +25,7 @@ SDK = Path(os.environ.get("NBACCEL_TEST_SAGEMAKER_SDK", REPOSITORY / ".venv-sage
 @pytest.fixture(scope="module")
 def aws(tmp_path_factory):
     with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setenv("NBACCEL_RUNS_DIR", str(tmp_path_factory.mktemp("runs")))
+        monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         aws = AWS(tmp_path_factory.mktemp("aws"), monkeypatch)
         yield aws
         aws.close()

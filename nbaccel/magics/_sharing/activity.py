@@ -12,6 +12,7 @@ from nbaccel._runtime import sources
 
 _HARMLESS = ("IPython", "ipykernel", "debugpy", "_pydev", "pydevd", "tqdm", "nbaccel")
 """Whose threads change none of the user's values."""
+_WRAPPERS = ("threading", "decorator")
 
 
 class Activity:
@@ -46,7 +47,7 @@ def of(shell: Any) -> Activity:
 def _has_background_work() -> bool:
     for number, frame in sys._current_frames().items():
         modules = [each.f_globals.get("__name__", "") for each, _ in traceback.walk_stack(frame)]
-        owner = next((name for name in reversed(modules) if name != "threading"), "")
+        owner = next((name for name in reversed(modules) if name not in _WRAPPERS), "")
         if number != threading.get_ident() and not owner.startswith(_HARMLESS):
             return True
     with suppress(RuntimeError):  # there is no loop
