@@ -26,7 +26,6 @@ from nbaccel._driver.workers import WorkerGroup
 from nbaccel._host import plan
 from nbaccel._ipc.descriptors import Descriptor
 from nbaccel._job.events import FromRank, JobEvent
-from nbaccel._protocol.messages import Done
 from nbaccel._remote import code, versions
 from nbaccel._runs import journal, outcome
 from nbaccel._runs.folder import Description, RunFolder
@@ -135,8 +134,7 @@ class _Machine:
         call = Call(payload, in_background=True)
         returned = launch.supervise(call, SharedObjects(), self._attend, surface.current().note)
         assert self._group is not None
-        ends = [state.outcome for state in self._group.states]
-        was_stopped = any(isinstance(end, Done) and end.interrupted for end in ends)
+        was_stopped = any(state.returned_on_interrupt for state in self._group.states)
         is_wanted = given.all_results or self._number == 0
         values = {rank: one.payload for rank, one in returned.items() if is_wanted}
         notes = list(supervision.notes_on(returned)) if self._number == 0 else []

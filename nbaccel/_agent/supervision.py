@@ -18,7 +18,6 @@ from nbaccel._driver.launch import Launch
 from nbaccel._driver.workers import WorkerGroup
 from nbaccel._job import diagnosis, reports
 from nbaccel._job.group import RankGroup, Steps
-from nbaccel._protocol.messages import Done
 from nbaccel._remote.links import Callbacks, Watcher
 from nbaccel._runs import claims, files, outcome
 from nbaccel._runs.clients import Client, Listener
@@ -95,8 +94,7 @@ class Supervisor:
             states = self._attempt.group.states if self._attempt else ()
             return Outcome("failed", error=Error.of(error, states))
         assert self._attempt is not None
-        outcomes = [state.outcome for state in self._attempt.group.states]
-        was_stopped = any(isinstance(each, Done) and each.interrupted for each in outcomes)
+        was_stopped = any(state.returned_on_interrupt for state in self._attempt.group.states)
         notes = [*filter(None, [self._attempt.trouble]), *notes_on(returned)]
         for note in notes:
             self._audience.note(note)

@@ -61,7 +61,7 @@ def bytes_of(tensor: Tensor) -> memoryview:
 
 
 def snapshot(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Copies in host memory, in one block: NumPy asks for huge pages, which fill twice as fast."""
+    """Copies in host memory, in one block: NumPy asks for huge pages, which fault less often."""
     sizes = [tensor.nbytes + -tensor.nbytes % 64 for tensor in tensors.values()]
     places = torch.from_numpy(np.empty(sum(sizes) + 64, np.uint8)).split([*sizes, 64])
     return {

@@ -45,13 +45,6 @@ class _Part:
     writes: bool = False
 
 
-def write(folder: Path, ranks: Ranks, collect: Collect) -> None:
-    """Save what `collect` returns. It is given a folder that it may make and write files in."""
-    save = Save(folder, ranks)
-    save.prepare(collect)
-    save.finish()
-
-
 def needs_every_rank(reason: str) -> CheckpointError:
     return CheckpointError(
         f"Every rank must call save_state(): {reason}. Move the call out of "
@@ -84,6 +77,7 @@ class Save:
         return [rank for rank, part in enumerate(self.parts) if part.writes]
 
     def prepare(self, collect: Collect, snapshot: bool = False) -> None:
+        """`collect` is given a folder that it may make and write files in."""
         with self._tidied_after_failure():
             self.token, self.flush = self._agree(self._stage(self._begin))
             if self.ranks.on_each_node:

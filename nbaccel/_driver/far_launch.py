@@ -47,7 +47,7 @@ class FarLaunch(Launch):
             cell.grace = max(cell.grace, _GRACE_SECONDS)
             with group.naming_eviction():
                 yield cell
-            was_cut_short = any(getattr(s.outcome, "interrupted", False) for s in group.states)
+            was_cut_short = any(s.returned_on_interrupt for s in group.states)
             if was_cut_short and (eviction := group.eviction()):
                 ending = eviction.explain(group, None)
                 is_last = group.plan.restarts == group.plan.settings.max_restarts

@@ -13,7 +13,7 @@ from nbaccel._job.group import RankGroup, Steps
 from nbaccel._job.peers import Failure, Peers, cause
 from nbaccel._job.rank_state import RankState
 from nbaccel._job.waits import WaitWatcher
-from nbaccel._protocol.messages import Done, Task
+from nbaccel._protocol.messages import Task
 from nbaccel._runtime.topology import name_ranks, naming
 from nbaccel.errors import DeadlockError, LaunchTimeoutError
 
@@ -147,7 +147,7 @@ class Job:
         places = yield from self._locate()
         where = str(error := reports.interrupted(places))
         yield from self._stop(error, places, since)
-        if all(isinstance(s.outcome, Done) and s.outcome.interrupted for s in self._states):
+        if all(s.returned_on_interrupt for s in self._states):
             # The user's code caught it on every rank and finished, so the results are theirs.
             self._group.interrupts = 0
             return None

@@ -87,6 +87,10 @@ class RankState:
         self.snapshots.clear()
         self._probe_is_stale = self.probed_at is not None
 
+    @property
+    def returned_on_interrupt(self) -> bool:
+        return isinstance(self.outcome, Done) and self.outcome.interrupted
+
     def take(self, message: object, now: float) -> None:
         match message:
             case Output():

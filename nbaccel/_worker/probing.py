@@ -15,6 +15,7 @@ from nbaccel._protocol.messages import Snapshot
 from nbaccel._runtime import debug, device_queue, groups, sources, store_barrier, torch_compat
 from nbaccel._runtime.flight_recorder import Calls, Operation
 from nbaccel._runtime.sources import Frame
+from nbaccel._timing import stopwatch
 from nbaccel._worker import regrouping, threads
 from nbaccel._worker.patches import call_tracking
 
@@ -62,7 +63,7 @@ class Prober:
         calls = device_queue.calls()
         with call_tracking.graph_capture:
             on_device = (
-                None if call_tracking.captures else self._pending(device, calls, stack, thorough)
+                None if stopwatch.graph_captures else self._pending(device, calls, stack, thorough)
             )
         connecting = self._thread.ident in store_barrier.connecting
         is_pending = started > finished or debug.is_checking()

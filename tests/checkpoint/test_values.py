@@ -51,7 +51,9 @@ DTYPES = [
 
 def round_trip(folder, value, trusted=False):
     """Through files, and through the JSON that holds a rank's own small state."""
-    writer.write(folder, ALONE, lambda _: writer.Sections({"common": value}, {"own": value}))
+    saving = writer.Save(folder, ALONE)
+    saving.prepare(lambda _: writer.Sections({"common": value}, {"own": value}))
+    saving.finish()
     reader.verify(folder, ALONE)
     saved = reader.NativeCheckpoint(folder, torch.device("cpu"), trusted=trusted)
     return saved.get("common"), saved.get("own")

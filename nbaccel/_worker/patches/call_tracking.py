@@ -45,7 +45,6 @@ awaiting_p2p: set[int] = set()
 """The threads that now wait for a send or a receive."""
 awaiting_with_timeout: set[int] = set()
 calls_of_ended_groups: dict[Channel, int] = {}
-captures = stopwatch.graph_captures
 graph_capture = threading.Lock()
 """No capture begins while it is held."""
 
@@ -145,14 +144,14 @@ def _shut_down(method: Any, /, *args: Any) -> Any:
 def _begin_capture(method: Any, graph: object, /, *args: Any, **kwargs: Any) -> None:
     with graph_capture:
         method(graph, *args, **kwargs)
-        captures.add(id(graph))
+        stopwatch.graph_captures.add(id(graph))
 
 
 def _end_capture(method: Any, graph: object, /) -> None:
     try:
         method(graph)
     finally:
-        captures.discard(id(graph))
+        stopwatch.graph_captures.discard(id(graph))
 
 
 def _await_work(method: Any, work: dist.Work, /, *args: Any, **kwargs: Any) -> Any:
