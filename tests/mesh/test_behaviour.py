@@ -221,6 +221,17 @@ def test_stages_agree_on_what_lies_between_the_blocks_and_one_rank_can_return_th
     assert model.norm.num_batches_tracked == 4 and type(model.norm.running_mean) is torch.Tensor
 
 
+def through_many_blocks():
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(400)))
+    with torch.no_grad():
+        return model(torch.ones(3, 2)), on(pp_size=2).prepare(model)(torch.ones(3, 2))
+
+
+def test_a_stage_of_hundreds_of_blocks_can_tell_the_next_of_them_all():
+    assert_close(*notebook_launcher(through_many_blocks, (), 2))
+
+
 def fill_and_train(folder, sizes):
     accelerator = support.on(sizes, "plain")
     with nbaccel.init_empty_weights():

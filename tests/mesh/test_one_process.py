@@ -12,6 +12,7 @@ from tests.mesh.support import assert_close, build
 _NAMES = ("dp_replicate_size", "dp_shard_size", "pp_size", "cp_size", "tp_size")
 SINGLES = [{name: 2} for name in _NAMES]
 PAIRS = [dict.fromkeys(pair, 2) for pair in itertools.combinations(_NAMES, 2)]
+TRIPLE = {"dp_shard_size": 2, "pp_size": 2, "tp_size": 2}
 slow = pytest.mark.integration
 
 
@@ -44,6 +45,7 @@ def through_each_mesh(family, meshes, folder):
             for family in ("llama", "gpt_neox")
             for name, meshes in (("singles", SINGLES), ("pairs", PAIRS))
         ),
+        pytest.param("plain", [TRIPLE], id="plain-triple", marks=slow),
         # Norms that see only some heads, and a model that adds up two embeddings by itself.
         pytest.param("qwen3", [{"tp_size": 2}], id="qwen3", marks=slow),
         pytest.param("gpt2", [{"pp_size": 2}, {"cp_size": 2}], id="gpt2", marks=slow),

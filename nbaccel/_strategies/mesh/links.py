@@ -14,6 +14,8 @@ from nbaccel._runtime import nested
 from nbaccel._strategies.mesh.stage import Message, Spec
 
 NOTHING = Message([], {})
+_FRAME = 4096
+"""The bytes of a header's first message, which holds its length, and all of a usual one."""
 
 
 class Links:
@@ -78,16 +80,22 @@ class Links:
             work.wait()
 
     def _write_header(self, value: Any) -> None:
-        body = torch.frombuffer(bytearray(_dumps(value)), dtype=torch.uint8)
-        for part in (torch.tensor([len(body)], device="cpu"), body):
-            dist.send(part, group=self._stages.host, group_dst=self._me + 1)
+        body = _dumps(value)
+        whole = (len(body).to_bytes(8, "little") + body).ljust(_FRAME)
+        for part in filter(None, (whole[:_FRAME], whole[_FRAME:])):
+            tensor = torch.frombuffer(bytearray(part), dtype=torch.uint8)
+            dist.send(tensor, group=self._stages.host, group_dst=self._me + 1)
 
     def _read_header(self) -> Any:
-        size = torch.empty(1, dtype=torch.int64, device="cpu")
-        dist.recv(size, group=self._stages.host, group_src=self._me - 1)
-        body = torch.empty(int(size), dtype=torch.uint8, device="cpu")
-        dist.recv(body, group=self._stages.host, group_src=self._me - 1)
-        return pickle.loads(body.numpy().tobytes())
+        whole = self._read(_FRAME)
+        if (missing := 8 + int.from_bytes(whole[:8], "little") - _FRAME) > 0:
+            whole += self._read(missing)
+        return pickle.loads(whole[8:])
+
+    def _read(self, size: int) -> bytearray:
+        tensor = torch.frombuffer(part := bytearray(size), dtype=torch.uint8)
+        dist.recv(tensor, group=self._stages.host, group_src=self._me - 1)
+        return part
 
 
 def _dumps(value: Any) -> bytes:

@@ -55,7 +55,8 @@ class Pipeline:
         self._model, self._mesh, self._device = model, mesh, mesh.communicator.device
         self._stage = Stage(model, split, mesh.place.pp, mesh.shape.pp, self._device)
         self._call = torch_compat.inner_call(model)
-        self._defers = isinstance(model, FSDPModule) and not reshards
+        defers = isinstance(model, FSDPModule) and not reshards
+        self._kept_gathered = [m for m in model.modules() if defers and isinstance(m, FSDPModule)]
         self._configs = list({id(c): c for m in model.modules() if (c := _config(m))}.values())
         self._wanted: dict[Any, set[Key]] = {}
         """For each form of call, the outputs that later stages need."""
@@ -144,30 +145,29 @@ class Pipeline:
             if is_final and gradients:
                 loss.copy_(gradients.pop())
             if turn >= ahead:
-                self._reduce_in_backward(is_final)
+                if is_final:
+                    self._reduce_in_backward(True)
                 back = _backward(flying.popleft(), gradients)
             received = links.with_previous(back + beside, receive=turn + 1 < count)
 
     @contextmanager
     def _gathered(self) -> Iterator[None]:
         """Also through the last backward pass, whose prefetch would gather a block once more."""
-        units = [
-            unit for unit in self._model.modules() if self._defers and isinstance(unit, FSDPModule)
-        ]
-        for unit in units:
+        for unit in self._kept_gathered:
             unit.set_reshard_after_backward(False, recurse=False)
+        self._reduce_in_backward(False)
         try:
             yield
         finally:
             self._reduce_in_backward(True)
-            for unit in units:
+            for unit in self._kept_gathered:
                 unit.reshard()
 
     def _reduce_in_backward(self, does: bool) -> None:
-        if self._defers:
-            model: Any = self._model
-            model.set_requires_gradient_sync(does)
-            model.set_is_last_backward(does)
+        for unit in self._kept_gathered:
+            unit.set_requires_gradient_sync(does, recurse=False)
+        for root in self._kept_gathered[:1]:
+            root.set_is_last_backward(does)
 
     def _find_wanted(self, inputs: Any, call: Callable[[], Any]) -> set[Key]:
         """At the first call of each form, one more pass shows what each stage needs."""
