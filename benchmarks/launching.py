@@ -137,7 +137,7 @@ def extra_gib(ranks):
         return sum(gather_object([used]))
     without = notebook_launcher(read, (), ranks)
     time.sleep(1)
-    return (notebook_launcher(read, (large,), ranks) - without) / 2**30
+    return (notebook_launcher(read, (large.clone(),), ranks) - without) / 2**30
 """
 
 
@@ -150,6 +150,9 @@ def large_argument() -> None:
             for name in ("nbaccel", "Accelerate", "Fabric")
         }
         rivals = {"one copy into a memory file": partial(kernels["nbaccel"].value, "one_copy()")}
+        rivals["nbaccel, a new tensor"] = partial(
+            kernels["nbaccel"].value, "timed(large.add_(1))[0]"
+        )
         for name, running in kernels.items():
             rivals[name] = partial(running.value, "timed(large)[0]")
         report("A 1 GiB tensor as an argument, to the end of the step", take_turns(rivals, 7))

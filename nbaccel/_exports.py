@@ -1,9 +1,11 @@
 """Takes a package's public names from its `__init__.pyi`, so that they are listed only once."""
 
 import ast
+import gc
 import sys
 from collections.abc import Collection
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 from nbaccel import _absent
@@ -25,11 +27,22 @@ def attach(namespace: dict[str, Any], submodules: Collection[str]) -> dict[str, 
 
     def load(name: str) -> Any:
         if name in modules:
-            namespace[name] = getattr(import_module(modules[name]), name)
+            namespace[name] = getattr(_import(modules[name]), name)
             return namespace[name]
         if name in submodules:
-            return import_module(f"{package}.{name}")
+            return _import(f"{package}.{name}")
         raise _absent.missing(package, name, sys._getframe(1))
 
     namespace.update(__getattr__=load, __dir__=lambda: sorted({*namespace, *modules}))
     return modules
+
+
+def _import(name: str) -> ModuleType:
+    """Without the garbage collector, whose passes over torch's objects take a third of the time."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return import_module(name)
+    finally:
+        if was_collecting:
+            gc.enable()

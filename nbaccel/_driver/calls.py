@@ -44,6 +44,7 @@ def pack(
 ) -> Packed:
     kind = _WithoutKernel if in_background else _Noting
     packer = kind(vars(sys.modules["__main__"]), shared, ranks)
+    packer.keeps_copies = shared.shares_files and not in_background
     name = getattr(function, "__name__", "")
     packer.add(name if name.isidentifier() else "function", function)
     packer.add("args", tuple(args))

@@ -1,5 +1,8 @@
 """Tensors as bytes, for files and for back ends that know only some dtypes."""
 
+import ctypes
+import mmap
+
 import torch
 from torch import Tensor
 
@@ -21,6 +24,18 @@ SAFETENSORS_DTYPES = {
     "F64": torch.float64,
     "C64": torch.complex64,
 }
+
+_HUGE_PAGE = 1 << 21
+_LIBC = ctypes.CDLL(None)
+
+
+def on_huge_pages(empty: Tensor) -> Tensor:
+    """Ask Linux for fewer page faults when a new host tensor is filled, as NumPy does."""
+    start = empty.data_ptr() + -empty.data_ptr() % _HUGE_PAGE
+    size = (empty.data_ptr() + empty.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
+    if size > 0 and (advice := getattr(mmap, "MADV_HUGEPAGE", None)):
+        _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), advice)
+    return empty
 
 
 def memory_of(dense: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import ctypes
 import mmap
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,11 +18,13 @@ _CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Block:
-    """Bytes in the file that become one storage."""
+    """Bytes in a file that become one storage."""
 
     position: int
     size: int
     device_type: str
+    file: int = 0
+    """The payload's own, or from 1 on one of its `attachments`."""
 
 
 @dataclass(frozen=True)
@@ -47,10 +49,18 @@ class _Extent:
 
 
 class Layout:
-    """Where each of `views` (dense, not empty) goes. Views that overlap still will."""
+    """Where each of `views` (dense, not empty) goes. Views that overlap still will.
 
-    def __init__(self, views: Sequence[Any], start: int) -> None:
-        self._views = list(views)
+    `choose_files` gets each block's size, or 0 for one that must go to file 0, from `start` on.
+    """
+
+    def __init__(
+        self,
+        views: Sequence[Any],
+        start: int,
+        choose_files: Callable[[Sequence[int]], list[int]] | None = None,
+    ) -> None:
+        self._given, self._views = views, list(views)
         for extent in _extents(self._views):
             # A column of a large table spans all of it.
             first = extent.members[0]
@@ -64,20 +74,29 @@ class Layout:
                     self._views[index] = _compact(view)
         self._extents = _extents(self._views)
         self.blocks: list[Block] = []
+        sizes = [(each.high - each.low) * (each.space[0] == "cpu") for each in self._extents]
+        sizes = [size * (size >= _MAP_FROM) for size in sizes]
+        files = choose_files(sizes) if choose_files else [0] * len(sizes)
+        self.ends = [start] + [0] * max(files, default=0)
         windows = {}
-        for extent in self._extents:
+        for extent, file in zip(self._extents, files, strict=True):
             origin = _origin(extent, self._views)
-            start += -start % 64
+            start = self.ends[file] + -self.ends[file] % 64
             for index in extent.members:
                 windows[index] = _window(self._views[index], len(self.blocks), origin)
-            self.blocks.append(Block(start, extent.high - origin, extent.space[0]))
-            start += self.blocks[-1].size
+            self.blocks.append(Block(start, extent.high - origin, extent.space[0], file))
+            self.ends[file] = start + self.blocks[-1].size
         self.windows = [windows[index] for index in range(len(views))]
-        self.end = start
 
-    def contents(self) -> Iterator[tuple[int, memoryview]]:
+    def views_in(self, file: int) -> list[Any]:
+        pairs = zip(self._given, self.windows, strict=True)
+        return [view for view, window in pairs if self.blocks[window.block].file == file]
+
+    def contents(self, file: int = 0) -> Iterator[tuple[int, memoryview]]:
         """Each block's bytes and their position. A device's are fetched one block at a time."""
         for extent, block in zip(self._extents, self.blocks, strict=True):
+            if block.file != file:
+                continue
             size, address = extent.high - extent.low, extent.low
             if extent.space[0] != "cpu":
                 storage = self._views[extent.members[0]].untyped_storage()
@@ -180,11 +199,15 @@ class Reader:
     """
 
     def __init__(
-        self, file: Descriptor, blocks: Sequence[Block], share: bool, device: torch.device = _CPU
+        self,
+        files: Sequence[Descriptor],
+        blocks: Sequence[Block],
+        share: bool,
+        device: torch.device = _CPU,
     ) -> None:
-        self._file, self._blocks, self._share, self._device = file, blocks, share, device
+        self._files, self._blocks, self._share, self._device = files, blocks, share, device
         self._built: dict[int, torch.Tensor] = {}
-        self._mapping: mmap.mmap | None = None
+        self._mappings: dict[int, mmap.mmap] = {}
 
     def build(self, window: Window) -> Any:
         if window.block not in self._built:
@@ -204,15 +227,17 @@ class Reader:
         )
 
     def _block(self, block: Block) -> torch.Tensor:
+        file = self._files[block.file]
         if self._share and block.size >= _MAP_FROM:
-            if self._mapping is None:
-                self._mapping = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY)
+            if (mapping := self._mappings.get(block.file)) is None:
+                mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+                self._mappings[block.file] = mapping
             data = torch.frombuffer(
-                self._mapping, dtype=torch.uint8, count=block.size, offset=block.position
+                mapping, dtype=torch.uint8, count=block.size, offset=block.position
             )
         else:
             data = torch.empty(block.size, dtype=torch.uint8, device=_CPU)
-            read_into(self._file, _memory_at(data.data_ptr(), block.size), block.position)
+            read_into(file, _memory_at(data.data_ptr(), block.size), block.position)
         return data.to(self.destination(block.device_type))
 
     def destination(self, device_type: str) -> torch.device:

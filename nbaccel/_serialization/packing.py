@@ -21,7 +21,7 @@ from nbaccel._libraries import registry as libraries
 from nbaccel._runtime import echoes, sources, torch_compat, wrappers
 from nbaccel._runtime.capacity import available_memory
 from nbaccel._runtime.devices import ADDRESSED
-from nbaccel._serialization import functions, memory, paths, reducers, unpacking
+from nbaccel._serialization import functions, kept, memory, paths, reducers, unpacking
 from nbaccel._serialization.payload import Payload
 from nbaccel._serialization.shared_objects import SharedObjects, is_definition
 from nbaccel._serialization.unpacking import Contents, LeftBehind
@@ -75,6 +75,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     ranks: int | None = None
     """How many the job has, if that is where the values go."""
     shares_files = True
+    keeps_copies = False
+    """Whether large tensors go to `attachments`, which the next such payload may use again."""
 
     def __init__(self) -> None:
         self._file = _File()
@@ -101,18 +103,19 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def finish(self) -> Payload:
         file = self._file
         try:
-            layout = memory.Layout(self._views, file.size)
-            file.reserve(layout.end)
+            choose_files = kept.choose_files if self.keeps_copies else None
+            end = (layout := memory.Layout(self._views, file.size, choose_files)).ends[0]
+            attachments = kept.attachments(layout, lambda size: file.reserve(end + size))
         except MemoryError as error:
             raise _too_large(self._labels, error) from None
         for position, data in layout.contents():
             memory.write(file.descriptor, data, position)
             file.note(position, len(data))
-        file.cuts += [*(block.position for block in layout.blocks[:1]), layout.end]
-        file.size = layout.end
+        file.cuts += [*(block.position for block in layout.blocks[:1]), end]
+        file.size = end
         cells = sources.collect(self._filenames)
         file.write(pickle.dumps(Contents(len(self._labels), layout.blocks, layout.windows, cells)))
-        return Payload(file.descriptor, layout.end, cuts=tuple(file.cuts))
+        return Payload(file.descriptor, end, cuts=tuple(file.cuts), attachments=attachments)
 
     def reducer_override(self, value: Any) -> Any:
         if is_definition(value):

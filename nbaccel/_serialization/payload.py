@@ -16,3 +16,5 @@ class Payload:
     tokens: frozenset[int] = frozenset()
     cuts: tuple[int, ...] = ()
     """Where its large values begin and end."""
+    attachments: tuple[Descriptor, ...] = ()
+    """Files with more of its tensors' bytes. Only a launch on the kernel's own machine has any."""

@@ -61,7 +61,8 @@ def in_rank(
 ) -> tuple[list[Any], list[Any]]:
     """The values that the kernel packed, and the objects that it now shares by reference."""
     contents = _contents(payload)
-    reader = memory.Reader(payload.file, contents.blocks, share=True, device=device)
+    files = payload.file, *payload.attachments
+    reader = memory.Reader(files, contents.blocks, share=True, device=device)
     opening = _Opening(reader, contents, shared, namespace)
     *values, entries = _load(payload, opening, _Unpickler, contents.count + 1)
     for token, value in entries.items():
@@ -77,7 +78,8 @@ def in_kernel(payload: Payload, shared: SharedObjects, label: str) -> tuple[Any,
         for token in lacking:
             shared.add(token, definitions[token])
     contents = _contents(payload)
-    opening = _Opening(memory.Reader(payload.file, contents.blocks, share=False), contents, shared)
+    reader = memory.Reader([payload.file], contents.blocks, share=False)
+    opening = _Opening(reader, contents, shared)
     try:
         [value] = _load(payload, opening, _Unpickler, 1)
     except Exception:

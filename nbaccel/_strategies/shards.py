@@ -10,6 +10,7 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor
 
+from nbaccel._runtime import raw
 from nbaccel._runtime.communicator import Communicator
 from nbaccel._strategies.absent import Absent
 
@@ -69,7 +70,7 @@ class Stored:
 
     def read(self, device: torch.device | None = None) -> Tensor:
         """The whole tensor in memory of its own, laid out as it was when saved."""
-        whole = torch.empty(self.shape, dtype=self.dtype, device=_CPU)
+        whole = raw.on_huge_pages(torch.empty(self.shape, dtype=self.dtype, device=_CPU))
         if self.strides is not None:
             whole = whole.as_strided(self.shape, self.strides)
         self.copy_to(whole)

@@ -19,7 +19,7 @@ def round_trip(views):
     file, layout = descriptors.anonymous_file(), memory.Layout(views, 3)
     for position, data in layout.contents():
         memory.write(file, data, position)
-    reader = memory.Reader(file, layout.blocks, share=False)
+    reader = memory.Reader([file], layout.blocks, share=False)
     return [reader.build(window) for window in layout.windows]
 
 

@@ -113,6 +113,26 @@ def test_a_large_tensor_is_one_copy_and_a_ranks_writes_are_its_own(kernel):
     assert sum(shares) == pytest.approx(1, abs=0.02)
 
 
+def test_a_relaunch_maps_the_same_copy_until_the_tensor_changes_or_goes(kernel):
+    kernel.run("""
+        large = torch.ones(1 << 24)
+        def look(tensor):
+            [mapped] = [line for line in open("/proc/self/maps") if "memfd:nbaccel" in line]
+            return int(mapped.split()[4]), tensor[-1].item()
+        def is_open(inode):
+            paths = [entry.path for entry in os.scandir("/proc/self/fd")]
+            return inode in [os.stat(path).st_ino for path in paths if os.path.exists(path)]
+        seen = [notebook_launcher(look, (large,), 2) for _ in range(2)]
+        large.numpy()[-1] = 2
+        seen.append(notebook_launcher(look, (large,), 2))
+        held = [is_open(inode) for inode, _ in seen]
+        del large
+    """)
+    first, second, third = kernel.value("seen")
+    assert first == second and (first[1], third[1]) == (1, 2)
+    assert kernel.value("held, is_open(seen[2][0])") == ([False, False, True], False)
+
+
 def test_every_kind_of_tensor_and_array_makes_the_round_trip(kernel):
     kernel.run("""
         import numpy as np, pandas as pd
