@@ -43,6 +43,11 @@ def _is_field(value: Any, size: int | None) -> bool:
 
 def size_of(data: Any) -> int | None:
     """How many samples a batch holds, going by its first field."""
+    first = data  # The usual batch is spared the walk, since every step asks.
+    while type(first) in (list, tuple, dict) and first:
+        first = next(iter(first.values() if type(first) is dict else first))
+    if isinstance(first, Tensor) and first.ndim:
+        return len(first)
     sizes = map(length, nested.leaves(data, partial(lists_samples, size=None)))
     return next((size for size in sizes if size is not None), None)
 

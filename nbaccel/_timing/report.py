@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from nbaccel._bigmodel.sizes import format_size
 from nbaccel._display import markup
+from nbaccel._display.columns import aligned
 from nbaccel._runtime import events
 from nbaccel._runtime.topology import name_ranks
 from nbaccel._timing.stopwatch import Timing
@@ -53,11 +54,7 @@ class Report:
         ]
 
     def __repr__(self) -> str:
-        lines = [_COLUMNS, *self._rows()]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        return "\n".join(
-            [*("  ".join(map(str.rjust, line, widths)) for line in lines), self.advice]
-        )
+        return "\n".join([*aligned([_COLUMNS, *self._rows()], 0), self.advice])
 
     def _repr_html_(self) -> str:
         colours = dict(zip(_COLUMNS[2:], _COLOURS, strict=False))
@@ -101,7 +98,8 @@ def report() -> Report:
 
 def of(timings: Mapping[int, Timing]) -> Report:
     rows = [_row(rank, timings[rank]) for rank in sorted(timings)]
-    if len(rows) > 1 and any(each.misses_waits for each in timings.values()):
+    is_blind = any(t.misses_waits or t.device not in ("cpu", "cuda") for t in timings.values())
+    if len(rows) > 1 and is_blind:
         caveat = "Some waits cannot be seen on this device or strategy, and count as computing."
         return Report(rows, " ".join(filter(None, [_bottleneck(rows), caveat])))
     return Report(rows, _bottleneck(rows) or _well_used(rows))

@@ -104,8 +104,8 @@ class Stopwatch:
             memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
             memory *= 1 if sys.platform == "darwin" else 1024
         loading, computing, waiting, _ = seconds
-        misses = self._misses_waits or self._device.type not in ("cpu", "cuda")
-        return Timing(loading, computing, waiting, self.samples, memory, self._device.type, misses)
+        kind = self._device.type
+        return Timing(loading, computing, waiting, self.samples, memory, kind, self._misses_waits)
 
 
 class _Own(threading.local):

@@ -8,6 +8,7 @@ from html import escape
 import psutil
 import torch
 
+from nbaccel._display.columns import aligned
 from nbaccel._worker.rank import Rank
 from nbaccel.magics._session import Session
 
@@ -33,9 +34,7 @@ class Status:
     rows: tuple[tuple[str, ...], ...] = ()
 
     def __repr__(self) -> str:
-        widths = [max(map(len, column)) for column in zip(*self.rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in self.rows]
-        return "\n".join([self.heading, *lines])
+        return "\n".join([self.heading, *aligned(self.rows)])
 
     def _repr_html_(self) -> str:
         rows = "".join(

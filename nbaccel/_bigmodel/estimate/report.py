@@ -6,6 +6,7 @@ from nbaccel._bigmodel.estimate.arithmetic import Precision, Setup, Strategy, Ta
 from nbaccel._bigmodel.estimate.meshes import MeshUsage
 from nbaccel._bigmodel.sizes import format_size
 from nbaccel._display import markup
+from nbaccel._display.columns import aligned
 
 _TASKS = {"inference": "Inference", "full": "Full tuning", "lora": "LoRA"}
 _STRATEGIES = {
@@ -54,15 +55,8 @@ class MemoryEstimate:
         raise KeyError(f"{key!r} is not among the (task, precision, strategy) of `rows`.")
 
     def __repr__(self) -> str:
-        parts = [self._title()]
-        for caption, table in self._tables():
-            widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-            lines = (
-                "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
-                for row in table
-            )
-            parts.append("\n".join([caption, *lines]))
-        return "\n\n".join([*parts, "\n".join(self._notes())])
+        tables = ["\n".join([caption, *aligned(rows, 1)]) for caption, rows in self._tables()]
+        return "\n\n".join([self._title(), *tables, "\n".join(self._notes())])
 
     def _repr_html_(self) -> str:
         parts = [f"<b>{markup.escape(self._title())}</b>"]

@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 
 from nbaccel._display import markup
+from nbaccel._display.columns import aligned
 from nbaccel._display.surface import Rendering, encodable
 from nbaccel._runs.folder import RunFolder
 from nbaccel.errors import RunError
@@ -81,8 +82,7 @@ def table(
     """Each row begins with a run's name and its status. `colours` are those of the runs' lines."""
     # A name may hold a line break or a terminal's control codes.
     lines = [[t if t.isprintable() else ascii(t) for t in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    text = "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    text = "\n".join(aligned(lines))
     cells = [list(map(markup.escape, line)) for line in lines]
     for index, row in enumerate(cells[1:]):
         row[1] = _coloured(row[1])
