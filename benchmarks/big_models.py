@@ -19,7 +19,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import nbaccel
 
 BUDGET = 340_000_000
-SLOWDOWN = 1.2
+SLOWDOWN = 1.1
 
 
 def anonymous_memory():

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import resource
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -88,18 +89,30 @@ class Fetcher:
 
 
 class Announce:
-    """A forward pre-hook that tells a fetcher of a block whose weights are used in place."""
+    """A forward pre-hook that tells a fetcher of a block whose weights are used in place.
+
+    While the process reads nothing from a disk, they are all in memory, and it says nothing.
+    """
 
     def __init__(self, fetcher: Fetcher | None = None, block: str = "") -> None:
         self._fetcher, self._block = fetcher, block
+        self._reads: int | None = None
 
     def __call__(self, module: torch.nn.Module, args: Any) -> None:
         if self._fetcher is not None and not torch.compiler.is_compiling():
-            self._fetcher.enter(self._block)
+            before, self._reads = self._reads, _disk_reads()
+            if before is None or before != self._reads:
+                self._fetcher.enter(self._block)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy of a model has its weights in memory, and nothing to fetch.
         return Announce, ()
+
+
+def _disk_reads() -> int | None:
+    """A count that grows with them. `None` in a sandbox that counts no faults at all."""
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_majflt + usage.ru_inblock if usage.ru_minflt else None
 
 
 def page_in(tensor: Tensor) -> Tensor:

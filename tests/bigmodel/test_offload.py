@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+import types
 import weakref
 from pathlib import Path
 
@@ -24,7 +25,8 @@ from nbaccel import (
     dispatch_model,
     load_checkpoint_and_dispatch,
 )
-from nbaccel._bigmodel.fetching import Fetcher
+from nbaccel._bigmodel import fetching
+from nbaccel._bigmodel.fetching import Announce, Fetcher
 from nbaccel._bigmodel.streaming import StreamedTensor
 from tests.bigmodel.support import IDS, empty, save, seeded
 
@@ -276,3 +278,12 @@ def test_models_with_chained_hooks_take_turns_on_the_device(package, other):
     last.remove()
     second(middle.cpu())
     assert places() == ["cpu", "cpu"]
+
+
+def test_mapped_weights_are_fetched_ahead_only_while_the_disk_is_being_read(monkeypatch):
+    entered, reads = [], iter([5, 5, 9, 9, None, None])
+    monkeypatch.setattr(fetching, "_disk_reads", reads.__next__)
+    announce = Announce(types.SimpleNamespace(enter=lambda _: entered.append(call)), "block")
+    for call in range(6):  # noqa: B007
+        announce(None, ())
+    assert entered == [0, 2, 4, 5]
