@@ -1,8 +1,9 @@
 """What the engine costs beside plain DDP. The rivals take turns on the same two ranks."""
 
+from functools import partial
 from typing import Any
 
-from benchmarks.measuring import kernel, report
+from benchmarks.measuring import kernel, report, take_turns
 
 _COMMON = """
 import accelerate, nbaccel
@@ -81,13 +82,26 @@ def measure():
 
 _CHECKPOINT = """
 import shutil
+def prepared(accelerator):
+    "With Adam's two moments, 1 GiB."
+    model = nn.Sequential(*(nn.Linear(2048, 2080) for _ in range(21)))
+    return accelerator.prepare(model, torch.optim.Adam(model.parameters()))
+
+def resume(name):
+    nbaccel.Accelerator().wait_for_everyone()
+    accelerator = (nbaccel if name == "nbaccel" else accelerate).Accelerator()
+    _kept = prepared(accelerator)
+    dist.barrier()
+    start = now()
+    accelerator.load_state(name)
+    dist.barrier()
+    return now() - start
+
 def measure():
     ours, accelerators = nbaccel.Accelerator(), {}
     ours.wait_for_everyone()
     for name, accelerator in (("Accelerate", accelerate.Accelerator()), ("nbaccel", ours)):
-        # With Adam's two moments, 1 GiB.
-        model = nn.Sequential(*(nn.Linear(2048, 2080) for _ in range(21)))
-        model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters()))
+        model, optimizer = prepared(accelerator)
         for parameter in model.parameters():
             parameter.grad = torch.ones_like(parameter)
         optimizer.step()
@@ -132,7 +146,12 @@ def short() -> None:
 
 
 def checkpoint() -> None:
-    new, over, loads = _measure(_CHECKPOINT)
+    with kernel(_COMMON + _CHECKPOINT) as running:
+        running.run("found = nbaccel.notebook_launcher(measure, (), 2)", seconds=1200)
+        new, over, loads = running.value("found")
+        launch = "nbaccel.notebook_launcher(resume, ({!r},), 2)".format
+        resumes = take_turns({name: partial(running.value, launch(name)) for name in loads}, 9)
     report("`save_state` of 1 GiB, into a new folder", new)
     report("`save_state` of 1 GiB, over a checkpoint", over)
-    report("`load_state` of 1 GiB", loads)
+    report("`load_state` of 1 GiB in new ranks, as when a run is resumed", resumes)
+    report("`load_state` of 1 GiB again and again in the same ranks", loads)
