@@ -20,7 +20,8 @@ _LEAST = 1 << 25
 """Fewer bytes than these are quickly copied again."""
 _MOST_FILES = 8
 _SHARE_OF_MEMORY = 4
-_CHUNK = 1 << 28
+_CHUNK = 1 << 18
+"""Small enough to stay in the processor's cache while it is hashed and written."""
 
 
 class _Copy(NamedTuple):
@@ -56,23 +57,25 @@ def choose_files(sizes: Sequence[int]) -> list[int]:
 
 
 def attachments(layout: memory.Layout, reserve: Callable[[int], None]) -> tuple[Descriptor, ...]:
-    """The files of `layout` from 1 on, which are kept in place of an earlier launch's.
+    """The files of `layout` from 1 on. A large payload drops the copies that it does not use.
 
     `reserve` is told how many bytes are about to be written.
     """
     digests = [_digest(layout, number) for number in range(1, len(layout.ends))]
-    for digest in set(_copies).difference(digests) if digests else ():
+    for digest in set(_copies).difference(digests) if sum(layout.ends) >= _LEAST else ():
         _copies.pop(digest, None)
     files = {digest: copy.file for digest in digests if (copy := _copies.get(digest))}
     sizes = dict(zip(digests, layout.ends[1:], strict=True))
     reserve(sum(size for digest, size in sizes.items() if digest not in files))
+    attached = []
     for number, digest in enumerate(digests, 1):
-        if digest not in files:
-            files[digest] = anonymous_file()
-            for position, data in layout.contents(number):
-                memory.write(files[digest], data, position)
-        _keep(digest, files[digest], sizes[digest], layout.views_in(number))
-    return tuple(files[digest] for digest in digests)
+        if (file := files.get(digest)) is None:
+            # It goes by what it holds: another thread or process may have written since the digest.
+            digest = _digest(layout, number, copy_to=(file := anonymous_file()))
+            files[digest] = file
+        _keep(digest, file, layout.ends[number], layout.views_in(number))
+        attached.append(file)
+    return tuple(attached)
 
 
 def _keep(digest: bytes, file: Descriptor, size: int, views: Sequence[Any]) -> None:
@@ -88,10 +91,13 @@ def _owner(view: Any) -> Any:
     return view if isinstance(view, np.ndarray) else view.untyped_storage()
 
 
-def _digest(layout: memory.Layout, number: int) -> bytes:
+def _digest(layout: memory.Layout, number: int, copy_to: Descriptor | None = None) -> bytes:
     digest = xxhash.xxh3_128()
     for position, data in layout.contents(number):
         digest.update(f"{position},{len(data)}".encode())
-        for start in range(0, len(data), _CHUNK):  # so that Ctrl-C is heard
-            digest.update(data[start : start + _CHUNK])
+        for start in range(0, len(data), _CHUNK):
+            chunk = data[start : start + _CHUNK]
+            if copy_to is not None:
+                memory.write(copy_to, chunk := memoryview(bytes(chunk)), position + start)
+            digest.update(chunk)
     return digest.digest()

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from nbaccel._driver import calls
-from nbaccel._serialization import kept, unpacking
+from nbaccel._serialization import kept, memory, packing, unpacking
 from nbaccel._serialization.shared_objects import SharedObjects
 
 MIB = 1 << 20
@@ -42,6 +42,32 @@ def test_only_what_has_been_written_is_copied_again(write):
     assert len(files & later) == 1
     assert torch.equal(after, edited) and after.any() and not before.any()
     np.testing.assert_array_equal(same, steady)
+
+
+def test_a_write_by_another_thread_during_the_copy_does_not_reach_a_later_launch(monkeypatch):
+    (buffer, equal), write = torch.zeros(4 * MIB).chunk(2), memory.write
+
+    def write_while_it_is_filled(file, data, position):
+        if len(data) > 10_000:
+            buffer.fill_(7)
+        write(file, data, position)
+
+    monkeypatch.setattr(memory, "write", write_while_it_is_filled)
+    (_, twin), _ = sent(buffer, equal)
+    [later], _ = sent(torch.zeros(2 * MIB))
+    assert not twin.any() and not later.any()
+
+
+def test_copies_make_way_for_a_launch_that_is_too_large_to_keep(monkeypatch):
+    def available_memory():
+        return 80 * MIB - sum(copy.size for copy in kept._copies.values())
+
+    monkeypatch.setattr(kept, "available_memory", available_memory)
+    monkeypatch.setattr(packing, "available_memory", available_memory)
+    first = torch.ones(16 * MIB, dtype=torch.uint8)
+    assert sent(first)[1]
+    [copy], files = sent(torch.ones(70 * MIB, dtype=torch.uint8))
+    assert copy.all() and not files
 
 
 def test_equal_tensors_stay_apart_and_a_ranks_write_does_not_reach_the_next_launch():
