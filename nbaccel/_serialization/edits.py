@@ -9,7 +9,7 @@ from nbaccel._serialization.fingerprints import Action, Fingerprint, Path, Step,
 
 
 def spell(name: str, path: Path) -> str:
-    """The expression for a part, as far as there is one."""
+    """The Python expression for the part of variable `name` at `path`, as far as there is one."""
     for way, key in path:
         if way not in ("attr", "field", "item", "index"):
             break
@@ -98,7 +98,7 @@ def _refill_part(owner: Any, step: Step, value: Any) -> bool:
 def refill(old: Any, new: Any) -> bool:
     """Give `old` the contents of `new`, so that whatever refers to it follows. It may refuse."""
     kind = type(old)
-    if is_a(old, "torch.nn", "Module") and not is_a(old, "torch.jit", "ScriptModule"):
+    if fingerprints.is_layer(old):
         old.__class__ = type(new)  # a lazy or a parametrized layer changes its class
         return refill(vars(old), vars(new))
     if old is new or kind is not type(new):

@@ -111,6 +111,11 @@ def is_dense(value: Any) -> bool:
     return value.layout is torch.strided and not unusual
 
 
+def is_layer(value: Any) -> bool:
+    """Whether it is an `nn.Module` that keeps its state in `__dict__`, unlike a scripted one."""
+    return is_a(value, "torch.nn", "Module") and not is_a(value, "torch.jit", "ScriptModule")
+
+
 def has_own_state(kind: type) -> bool:
     return getattr(kind, "__getstate__", None) is not getattr(object, "__getstate__", None)
 
@@ -143,6 +148,9 @@ class _TooIntricate(Exception):
 
 class Reader:
     """Takes fingerprints of values that do not change meanwhile, reading what they share once."""
+
+    reads_mapped_files = False
+    """Otherwise a `numpy.memmap` counts by its file's name, since both sides map that file."""
 
     def __init__(self) -> None:
         self._read: dict[int, tuple[Any, Hashable]] = {}
@@ -226,10 +234,13 @@ class Reader:
             for start in range(0, len(flat), _CHUNK):
                 piece = flat[start : start + _CHUNK].cpu()
                 digest.update((ctypes.c_char * piece.nbytes).from_address(piece.data_ptr()))
-        elif getattr(value, "mode", None) in ("r", "r+") and is_a(value.base, "mmap", "mmap"):
-            digest.update(repr((value.filename, value.offset)).encode())  # both sides map the file
+        elif _maps_a_file(value) and not self.reads_mapped_files:
+            digest.update(repr((value.filename, value.offset)).encode())
         elif value.nbytes:
-            rows = value.T if value.flags.f_contiguous else value
+            rows = value
+            if value.flags.f_contiguous and not value.flags.c_contiguous:
+                rows = value.T
+                digest.update(b"by columns")  # A square array and its transpose have equal bytes.
             rows = rows.reshape(-1) if rows.flags.c_contiguous else rows
             count = max(1, _CHUNK * len(rows) // rows.nbytes)
             for start in range(0, len(rows), count):
@@ -312,6 +323,10 @@ def _is_array(value: Any) -> bool:
     return is_array and not value.dtype.hasobject
 
 
+def _maps_a_file(array: Any) -> bool:
+    return getattr(array, "mode", None) in ("r", "r+") and is_a(array.base, "mmap", "mmap")
+
+
 def _parts_of_definition(value: Any) -> dict[Step, Any] | None:
     """`None` for one that each side imports for itself."""
     if not (is_definition(value) and is_local(value)):
@@ -356,7 +371,7 @@ def _parts(value: Any) -> dict[Step, Any] | None:
         return {("field", name): getattr(value, name) for name in ("param_groups", "state")}
     elif is_dataclass(kind) and "__slots__" in vars(kind) and not has_own_state(kind):
         parts = {("field", each.name): getattr(value, each.name) for each in fields(kind)}
-    elif not (is_plain(value) or _is_layer(value)):
+    elif not (is_plain(value) or is_layer(value)):
         return None
     attributes = getattr(value, "__dict__", {}) if kind.__dictoffset__ else {}
     if attributes is not value:
@@ -364,10 +379,6 @@ def _parts(value: Any) -> dict[Step, Any] | None:
     if kind.__module__ == "__main__":
         parts["field", "__class__"] = kind
     return parts if len(parts) <= 2 * _MOST_PARTS else None
-
-
-def _is_layer(value: Any) -> bool:
-    return is_a(value, "torch.nn", "Module") and not is_a(value, "torch.jit", "ScriptModule")
 
 
 def _elements_of(column: Any) -> Any:

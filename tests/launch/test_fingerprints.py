@@ -19,6 +19,9 @@ from nbaccel._serialization import edits
 from nbaccel._serialization.fingerprints import Reader, differences
 from nbaccel._serialization.shared_objects import SharedObjects
 from nbaccel.magics._records import Recorder
+from nbaccel.magics._sharing.delivery import VariableSender
+from nbaccel.magics._sharing.tracking import Sharing
+from nbaccel.magics._tasks.receiving import ForgetKernel
 
 
 def take(value):
@@ -161,6 +164,31 @@ def test_a_change_is_found_in_every_kind_of_value(make, change, look):
     exec(change, {"v": ours[0], "np": np, "nn": nn, "torch": torch})
     follow(before, ours, theirs)
     assert eval(look, {"v": theirs[0]}) == eval(look, {"v": ours[0]}) != old
+
+
+def test_a_square_array_differs_from_its_transpose():
+    ours, theirs = ({"confusion": np.arange(4).reshape(2, 2)} for _ in range(2))
+    before = take(ours)
+    ours["confusion"] = ours["confusion"].T
+    follow(before, ours, theirs)
+    assert theirs["confusion"].tolist() == [[0, 2], [1, 3]]
+
+
+@pytest.mark.parametrize("shares_files", [True, False])
+def test_a_write_to_a_mapped_file_is_a_change_for_ranks_on_another_machine(tmp_path, shares_files):
+    np.zeros(4).tofile(tmp_path / "table")
+    table, shared = np.memmap(tmp_path / "table", float, "r+"), SharedObjects(shares_files)
+    token, sender = shared.enter(table), VariableSender(Sharing({}, {}), shared, 1)
+    before = sender.record([table])[token].fingerprint
+    table[0] = 1
+    assert any(differences(before, sender.record([table])[token].fingerprint)) != shares_files
+
+
+@pytest.mark.parametrize("shares_files", [True, False])
+def test_kept_ranks_still_know_where_they_are_when_another_kernel_attaches(shares_files):
+    rank = SimpleNamespace(shared=SharedObjects(shares_files), kept={}, namespace={})
+    ForgetKernel().run(rank)
+    assert rank.shared.shares_files == shares_files
 
 
 def test_a_tensor_whose_memory_has_been_freed_is_not_read():

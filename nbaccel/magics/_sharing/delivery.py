@@ -75,9 +75,10 @@ class VariableSender:
                 self.tokens.update({n: self.shared.token(namespace.get(n)) for n in task.names})
             lacking = {rank: lacking[rank] | tokens for rank, tokens in answers.items() if tokens}
 
-    def record(self, values: Iterable[Any], recorder: Recorder | None = None) -> dict[int, Record]:
+    def record(self, values: Iterable[Any]) -> dict[int, Record]:
         """How those of `values` that are shared stand now."""
-        recorder = recorder or Recorder(self.shared)
+        recorder = Recorder(self.shared)
+        recorder.reads_mapped_files = not self.shared.shares_files  # Such ranks were sent a copy.
         tokens = ((self.shared.token(value), value) for value in values)
         records = {token: recorder.record(value) for token, value in tokens if token is not None}
         self.current.update(records)

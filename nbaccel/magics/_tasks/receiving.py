@@ -58,7 +58,7 @@ class ForgetKernel:
     """Another kernel has attached, which shares no object with the rank yet."""
 
     def run(self, rank: Rank, /) -> list[str]:
-        rank.shared = SharedObjects()
+        rank.shared = SharedObjects(rank.shared.shares_files)
         rank.kept.pop(Received, None)
         return ListNames().run(rank)
 
