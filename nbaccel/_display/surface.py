@@ -36,7 +36,7 @@ class Surface(ABC):
     appended = 0
     """Grows with each new output, so a slot's owner can tell whether it is still the last."""
 
-    _has_apologised = False
+    _has_reported_failure = False
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
@@ -45,8 +45,8 @@ class Surface(ABC):
             yield
         except Exception as error:
             _log.debug("drawing failed", exc_info=True)
-            if not self._has_apologised:
-                self._has_apologised = True
+            if not self._has_reported_failure:
+                self._has_reported_failure = True
                 with suppress(Exception):
                     self.note(f"Some output could not be drawn: {type(error).__name__}: {error}")
 

@@ -51,8 +51,7 @@ def check_results(results: object) -> None:
 
 
 def check_seconds(name: str, seconds: object) -> None:
-    is_number = isinstance(seconds, int | float) and not isinstance(seconds, bool)
-    if not (is_number and seconds > 0 and not math.isnan(seconds)):  # type: ignore[operator,arg-type]
+    if isinstance(seconds, bool) or not (isinstance(seconds, int | float) and seconds > 0):
         raise ConfigError(f"{name} is {seconds!r}. It must be a positive number of seconds.")
 
 

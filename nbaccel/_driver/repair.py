@@ -16,7 +16,7 @@ from nbaccel._worker.regrouping import Group
 
 @dataclass(frozen=True)
 class Condition:
-    """Of one rank, after a failure."""
+    """The state of one rank's process groups and DDP modules, after a failure."""
 
     groups: tuple[Group, ...]
     was_released: bool
@@ -30,7 +30,7 @@ class Condition:
 
 @dataclass(frozen=True)
 class Examine:
-    """Makes no collective call."""
+    """Reads a rank's `Condition`, without a collective call."""
 
     def run(self, rank: Rank, /) -> Condition:
         modules = regrouping.replicated_modules(collect=False)

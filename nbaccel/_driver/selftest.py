@@ -58,7 +58,6 @@ def check(settings: Settings) -> list[Check]:
 
 
 def _plan(settings: Settings) -> plan.Plan:
-    settings = replace(settings, parallelism_config={})  # Its model is too small for a mesh.
     """This machine alone, without the settings that are meant to change a result."""
     zero = {key: value for key, value in settings.deepspeed_config.items() if key == "zero_stage"}
     alone = replace(
@@ -70,6 +69,8 @@ def _plan(settings: Settings) -> plan.Plan:
         max_restarts=0,
         gradient_accumulation_steps=1,
         deepspeed_config=zero,
+        # Our model is too small for a mesh.
+        parallelism_config={},
         # It names classes of the user's model, not of ours.
         fsdp_config={},
     )

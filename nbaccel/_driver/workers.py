@@ -70,7 +70,7 @@ class WorkerGroup(RankGroup):
             raise
 
     def _ask_for_ranks(self, host: LocalHost) -> None:
-        self.begin(dict.fromkeys(self.ranks, _WhoAreYou()))
+        self.begin(dict.fromkeys(self.ranks, _GetRank()))
         while self.busy and all(state.alive for state in self.states):
             self.receive(0.1)
         if len(numbers := self.values(self.ranks)) == len(self.states):
@@ -125,7 +125,7 @@ class WorkerGroup(RankGroup):
         self.meeting.release()
 
     def kernel_state(self, known: Overrides | None = None) -> process_state.ProcessState:
-        """As far as these ranks are to take it over."""
+        """The kernel's environment, search path and settings, as these ranks are to have them."""
         return process_state.capture(known)
 
     def renew_meeting(self) -> Address:
@@ -193,6 +193,6 @@ def _mention_runs_on(plan: Plan) -> None:
 
 
 @dataclass(frozen=True)
-class _WhoAreYou:
+class _GetRank:
     def run(self, rank: Any, /) -> int:
         return int(rank.topology.rank)

@@ -76,18 +76,16 @@ class _Server:
         gc.freeze()  # or a worker's collections would copy every page
 
     def serve(self) -> NoReturn:
-        wake, alarm = descriptors.pipe()
-        os.set_blocking(alarm.fileno(), False)
-        self._wake, self._alarm = wake, alarm
+        self._open_wakeup_pipe()
         signal.signal(signal.SIGCHLD, lambda *_: None)
         with suppress(EOFError, OSError):
             while True:
                 signal.set_wakeup_fd(self._alarm.fileno(), warn_on_full_buffer=False)
                 self._report_exits(os.WNOHANG)
                 # Not while workers run, which need the cores.
-                has_chores = not self._children and len(self._spares) < self._wanted_spares
+                lacks_spares = not self._children and len(self._spares) < self._wanted_spares
                 watched = [self._channel.fileno(), self._wake.fileno()]
-                ready, _, _ = select.select(watched, [], [], 0 if has_chores else None)
+                ready, _, _ = select.select(watched, [], [], 0 if lacks_spares else None)
                 if not ready:
                     self._spares.append(self._fork())
                 if self._wake.fileno() in ready:
@@ -96,16 +94,21 @@ class _Server:
                     self._handle(self._channel.receive())
         self._retire()
 
+    def _open_wakeup_pipe(self) -> None:
+        """A worker's exit ends `select` through it. A fork has closed its parent's."""
+        self._wake, self._alarm = descriptors.pipe()
+        os.set_blocking(self._alarm.fileno(), False)
+
     def _handle(self, request: Preload | Fork) -> None:
         if isinstance(request, Fork):
-            self._employ(request)
+            self._start_worker(request)
             return
         number = request.kernel_state.fileno()
         kernel_state: KernelState = pickle.loads(os.pread(number, os.fstat(number).st_size, 0))
         if not self._freshness.holds_for(kernel_state.environment):
             self._retire()
         if any(name not in sys.modules for name in kernel_state.modules):
-            self._dismiss_spares()
+            self._end_spares()
             os.environ.clear()
             os.environ.update(kernel_state.environment)
             sys.path[:] = kernel_state.path
@@ -124,13 +127,12 @@ class _Server:
         progress = descriptors.anonymous_file().detach()
         (reading, writing), channel = os.pipe(), os.dup(self._channel.fileno())
         signal.set_wakeup_fd(-1)
-        if (understudy := os.fork()) == 0:
+        if (standby := os.fork()) == 0:
             os.close(writing)
             os.read(reading, 1)  # returns only if the original gives up or crashes
             self._learn_from(os.pread(progress, 256, 0).decode().strip())
             self._channel, self._children = Channel(Descriptor(channel)), {}
-            self._wake, self._alarm = descriptors.pipe()
-            os.set_blocking(self._alarm.fileno(), False)
+            self._open_wakeup_pipe()
             os.close(reading)
             os.close(progress)
             return False
@@ -139,8 +141,8 @@ class _Server:
         if not self._import_packages(packages, progress):
             os.close(writing)
             self._retire()
-        os.kill(understudy, signal.SIGKILL)
-        os.waitpid(understudy, 0)
+        os.kill(standby, signal.SIGKILL)
+        os.waitpid(standby, 0)
         os.close(writing)
         os.close(progress)
         return True
@@ -221,7 +223,7 @@ class _Server:
         self._children, self._spares, self._wanted_spares = {}, [], 0
         self.serve()
 
-    def _employ(self, request: Fork) -> None:
+    def _start_worker(self, request: Fork) -> None:
         while True:
             pid, channel = self._spares.pop() if self._spares else self._fork()
             with suppress(ConnectionError):  # somebody has killed it
@@ -233,7 +235,7 @@ class _Server:
             self._children[pid].send((pid, self._records.buffer))
         self._records.flush()
 
-    def _dismiss_spares(self) -> None:
+    def _end_spares(self) -> None:
         while self._spares:
             pid, channel = self._spares.pop()
             channel.close()
@@ -254,7 +256,7 @@ class _Server:
         """Take no more requests, but stay to say how the running workers end."""
         try:
             self._channel.close()
-            self._dismiss_spares()
+            self._end_spares()
             self._report_exits(0)
         finally:
             os._exit(0)

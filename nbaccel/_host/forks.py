@@ -143,17 +143,13 @@ def prewarm() -> None:
     in_worker = events.has_sink() or multiprocessing.parent_process() is not None
     if (ipython := sources.ipython_shell()) is None or in_worker:
         return
-    if _catch_up not in ipython.events.callbacks["post_run_cell"]:
-        ipython.events.register("post_run_cell", _catch_up)
-    _catch_up()
+    if start not in ipython.events.callbacks["post_run_cell"]:
+        ipython.events.register("post_run_cell", start)
+    start()
 
 
-def start() -> None:
+def start(_cell_result: object = None) -> None:
     """Start the server now, or tell it of new imports, without waiting for it."""
-    _catch_up()
-
-
-def _catch_up(_result: object = None) -> None:
     # A launch will report what goes wrong here.
     with _lock, suppress(OSError, ConfigError):
         if os.environ.get("NBACCEL_PREWARM") == "0" or not are_used():

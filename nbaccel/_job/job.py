@@ -20,11 +20,11 @@ from nbaccel.errors import DeadlockError, LaunchTimeoutError
 _log = logging.getLogger("nbaccel.job")
 
 _TICK = 0.05
-_COMPANY = 0.5
+_OTHER_FAILURES_SECONDS = 0.5
 """How long the first failure waits for the same one on other ranks."""
-_CAUSE = 1.0
+_CAUSE_SECONDS = 1.0
 """How long a broken connection waits for its cause to show."""
-_CAUSE_ELSEWHERE = 5.0
+_REMOTE_CAUSE_SECONDS = 5.0
 
 
 class Job:
@@ -166,11 +166,15 @@ class Job:
         def is_settled() -> bool:
             return all(len(diagnosis.waited(list(each.snapshots))) > 1 for each in running())
 
-        yield from group.wait(_CAUSE, lambda: blame.causes(states) or not running(), states)
+        yield from group.wait(_CAUSE_SECONDS, lambda: blame.causes(states) or not running(), states)
         if not self._are_programs:  # each of those prints its own traceback
-            yield from group.wait(since + _COMPANY - group.clock(), is_settled, states)
+            yield from group.wait(
+                since + _OTHER_FAILURES_SECONDS - group.clock(), is_settled, states
+            )
         if peers and not blame.causes(states):
-            yield from group.wait(_CAUSE_ELSEWHERE, lambda: peers.failures() or peers.is_settled())
+            yield from group.wait(
+                _REMOTE_CAUSE_SECONDS, lambda: peers.failures() or peers.is_settled()
+            )
         places = yield from self._locate(bool(blame.causes(states) or self._failure_elsewhere()))
         elsewhere = None if blame.causes(states) else self._failure_elsewhere()
         return (yield from self._end(elsewhere or blame.verdict(group, places), places, since))

@@ -23,7 +23,7 @@ class RankState:
     outcome: Done | Failed | None = None
     finished_at: float = 0.0
     device: Drained = field(default_factory=Drained)
-    """As it was when the last task had ended."""
+    """The state of its device when the last task had ended."""
     death: Exited | None = None
     died_at: float = 0.0
     question: Ask | None = None

@@ -32,10 +32,9 @@ class Error:
 
     @classmethod
     def of(cls, error: NbaccelError, states: Sequence[RankState] = ()) -> "Error":
-        failed = {state.rank: state.failure.exceptions for state in states if state.failure}
+        failed = {s.rank: (s.failure.headline, s.failure.exceptions) for s in states if s.failure}
         own = error.errors if isinstance(error, RankError) else {}
-        headlines = {state.rank: state.failure.headline for state in states if state.failure}
-        raised = {rank: (headlines.get(rank, str(own[rank])), failed.get(rank)) for rank in own}
+        raised = {rank: failed.get(rank, (str(own[rank]), None)) for rank in own}
         rank = error.rank if isinstance(error, RankError) else 0
         return cls(type(error).__name__, str(error), error._remote_traceback, rank, raised)
 

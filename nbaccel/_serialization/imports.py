@@ -274,7 +274,7 @@ _finder = _Finder()
 
 
 def watch() -> None:
-    """From now on. It does nothing in a rank."""
+    """Record each of the user's modules as it is imported from now on, except in a rank."""
     if _finder not in sys.meta_path and not events.has_sink():
         sources.package_folders()  # now, since finding them may import a module
         own_modules()

@@ -12,7 +12,7 @@ from nbaccel._serialization.fingerprints import Path, is_a
 
 _CONTAINERS = (list, dict, set, deque, bytearray, np.ndarray, torch.Tensor)
 # They change as a side effect of use.
-_TOOLS = (
+_TRAINING_OBJECTS = (
     *(torch.nn.Module, torch.nn.Parameter, torch.optim.Optimizer),
     *(torch.optim.lr_scheduler.LRScheduler, torch.utils.data.Dataset),
     *(torch.utils.data.DataLoader, torch.utils.data.Sampler),
@@ -27,10 +27,10 @@ def _is_container(value: Any) -> bool:
 
 def may_hold_results(value: Any) -> bool:
     kind = type(value)
-    if issubclass(kind, _TOOLS):
+    if issubclass(kind, _TRAINING_OBJECTS):
         return False
     if issubclass(kind, type):
-        return bool(value.__module__ == "__main__") and not issubclass(value, _TOOLS)
+        return bool(value.__module__ == "__main__") and not issubclass(value, _TRAINING_OBJECTS)
     is_own = kind.__module__ in ("__main__", "types", "argparse") and fingerprints.is_plain(value)
     return is_own or kind is tuple or _is_container(value)
 

@@ -91,7 +91,7 @@ def create(description: Description, names: Iterable[str]) -> tuple[RunFolder, D
 
 
 def assign(assignment: Assignment) -> None:
-    """To a new agent on this machine."""
+    """Start an agent on this machine, and hand it `assignment`."""
     if assignment.plan.is_remote:
         assignment = replace(assignment, environment=dict(os.environ))
     agent = processes.start_detached("_agent.main")

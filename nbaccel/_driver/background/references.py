@@ -13,7 +13,7 @@ from nbaccel._serialization.shared_objects import SharedObjects
 
 @dataclass
 class References:
-    """At first the launch's own, or none in another kernel. Results bring the rest."""
+    """One run's shared definitions: those that this kernel launched it with, or got in results."""
 
     shared: SharedObjects = field(default_factory=SharedObjects)
     maybe_unsent: set[int] = field(default_factory=set)

@@ -40,7 +40,7 @@ def text(folder: RunFolder) -> str:
 
 
 def logged(folder: RunFolder) -> record.Record:
-    """By the last attempt's latest `Accelerator` to log."""
+    """What the latest `Accelerator` logged, in the last attempt that logged anything."""
     recorders = [record.Recorder({}, is_replay=True)]
     for rank, event in journal.Reader(folder.journal).read():
         if isinstance(event, journal.Restart):
@@ -51,7 +51,7 @@ def logged(folder: RunFolder) -> record.Record:
 
 
 def timings(folder: RunFolder) -> dict[int, Timing]:
-    """Each rank's latest."""
+    """Each rank's latest timing in the run's journal."""
     entries = journal.Reader(folder.journal).read()
     return {rank: event for rank, event in entries if isinstance(event, Timing)}
 

@@ -65,14 +65,14 @@ def _init_process_group(*args: Any, **kwargs: Any) -> None:
     if _place is None:
         return _torch_init(**given)
     me = topology.current()
-    for name, actual in (("world_size", me.world_size), ("rank", me.rank)):
-        if name == "world_size" and given.get(name, -1) not in (-1, actual):
-            raise ConfigError(
-                f"init_process_group was given world_size={given[name]}, but {actual} ranks run. "
-                "Leave out `rank` and `world_size`: they are known."
-            )
-        if given.get(name, -1) == -1:
-            given[name] = actual
+    if (size := given.get("world_size", -1)) not in (-1, me.world_size):
+        raise ConfigError(
+            f"init_process_group was given world_size={size}, but {me.world_size} ranks run. "
+            "Leave out `rank` and `world_size`: they are known."
+        )
+    given["world_size"] = me.world_size
+    if given.get("rank", -1) == -1:
+        given["rank"] = me.rank
     if dist.is_initialized() and str(given.get("backend") or "") in dist.get_backend_config():
         return None  # an Accelerator, or an earlier run of this cell, has made the same group
     given["timeout"] = given.get("timeout") or groups.TIMEOUT
@@ -80,7 +80,7 @@ def _init_process_group(*args: Any, **kwargs: Any) -> None:
         # Whatever MASTER_PORT has been set to, ours is the one port known to be free and private.
         given.pop("init_method", None)
         given["store"] = _fresh_store(_place, given["timeout"])
-    with _without_greetings():
+    with _without_gloo_banner():
         _torch_init(**given)
     return groups.connect(groups.live()[0], _place.device)
 
@@ -116,7 +116,7 @@ def await_everyone(store: dist.Store, seconds: float) -> None:
 @functools.wraps(_torch_new_group)
 def _new_group(ranks: Any = None, timeout: Any = None, *args: Any, **kwargs: Any) -> Any:
     def make() -> Any:
-        with _without_greetings():
+        with _without_gloo_banner():
             return _torch_new_group(ranks, timeout or groups.TIMEOUT, *args, **kwargs)
 
     if members := _members_to_meet(ranks):
@@ -143,7 +143,7 @@ def _members_to_meet(ranks: Any) -> tuple[int, ...]:
 
 
 @contextmanager
-def _without_greetings() -> Iterator[None]:
+def _without_gloo_banner() -> Iterator[None]:
     """In older releases of torch, gloo prints a line for each group on each rank."""
     if torch.__version__ >= "2.11" or threading.current_thread() is not threading.main_thread():
         yield

@@ -1,4 +1,4 @@
-"""Makes a worker process a good home for the user's modules and child processes."""
+"""Patches imports and pickling in a rank, for the user's modules and for spawned children."""
 
 import io
 import os

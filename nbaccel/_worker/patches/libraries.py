@@ -1,4 +1,4 @@
-"""Has Trainer, Lightning and the like fitted to a rank, if and when they are imported."""
+"""Patches Trainer, Lightning and the like in a rank, if and when they are imported."""
 
 from nbaccel._libraries import registry
 from nbaccel._worker.patches.import_hooks import after_import

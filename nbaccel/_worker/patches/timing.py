@@ -1,4 +1,4 @@
-"""Has any DataLoader and any DDP module, whichever library made it, work the rank's stopwatch."""
+"""Times every DataLoader and DDP module, whichever library made it, on the rank's stopwatch."""
 
 import functools
 from typing import Any
