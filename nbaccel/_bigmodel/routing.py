@@ -1,6 +1,5 @@
 """Carries activations to the device of each module, and a model's output back to its caller."""
 
-import copy
 import threading
 from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
@@ -89,10 +88,8 @@ class _Carry:
                 return item.to(device)  # type: ignore[arg-type]
             if not has_skipped(item):
                 return item
-            result = copy.copy(item)
-            for key in item.keys() - self._skip_keys:
-                result[key] = self._send(item[key], device)
-            return result
+            sent = {key: self._send(item[key], device) for key in item.keys() - self._skip_keys}
+            return nested.with_entries(item, {**item, **sent})
 
         # Only tensors move: a module passed as an argument has a place of its own.
         return nested.apply(send, value, is_whole)

@@ -23,7 +23,7 @@ def apply(
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if isinstance(value, Mapping):
         entries = {key: apply(function, item, is_leaf) for key, item in value.items()}
-        return _with_entries(value, entries)
+        return with_entries(value, entries)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         result = value
         for step, old in children(value) or ():
@@ -34,17 +34,29 @@ def apply(
     return function(value)
 
 
-def _with_entries(mapping: Mapping[Any, Any], entries: dict[Any, Any]) -> Any:
+def with_entries(mapping: Mapping[Any, Any], entries: dict[Any, Any]) -> Any:
+    """A mapping like `mapping`, which is not changed, with `entries` for the same keys."""
     if all(entries[key] is item for key, item in mapping.items()):
         return mapping
     if type(mapping) is dict:
         return entries
     if not isinstance(mapping, MutableMapping):
         return type(mapping)(entries)  # type: ignore[call-arg]
-    # A copy keeps what a constructor would lose: a default factory, a tokenizer's encodings.
-    result = copy.copy(mapping)
+    result = _separate_copy(mapping)
     for key, item in entries.items():
         result[key] = item
+    return result
+
+
+def _separate_copy(mapping: MutableMapping[Any, Any]) -> MutableMapping[Any, Any]:
+    """A copy keeps what a constructor would lose: a default factory, a tokenizer's encodings."""
+    result, attributes = copy.copy(mapping), getattr(mapping, "__dict__", {})
+    if attributes is mapping:  # After `self.__dict__ = self`, `copy` leaves the old values there.
+        object.__setattr__(result, "__dict__", result)
+    elif not isinstance(mapping, dict) and not hasattr(type(mapping), "__copy__"):
+        for name, held in attributes.items():
+            if isinstance(held, dict):  # Or both would keep their entries in this one.
+                vars(result)[name] = copy.copy(held)
     return result
 
 
@@ -131,7 +143,7 @@ def send_to_device(
                 key: item if key in skipped else apply(move, item, is_whole)
                 for key, item in value.items()
             }
-            return _with_entries(value, entries)
+            return with_entries(value, entries)
         return value.to(device) if callable(getattr(value, "to", None)) else value
 
     return apply(move, tensor, is_whole)

@@ -1,5 +1,6 @@
 import random
 from collections import OrderedDict, namedtuple
+from collections.abc import MutableMapping
 from dataclasses import dataclass
 
 import pytest
@@ -169,3 +170,39 @@ def test_a_rank_takes_its_own_gpu_or_the_one_that_slurm_shows_it(monkeypatch):
         devices.Devices("cuda", (0,)).for_rank(1)
     monkeypatch.setattr(slurm, "binds_gpus", lambda: True)
     assert devices.Devices("cuda", (0,)).for_rank(1) == torch.device("cuda:0")
+
+
+def test_a_dict_whose_keys_are_its_attributes_shows_the_result_in_both():
+    class AttrDict(dict):
+        def __init__(self, **entries):
+            super().__init__(entries)
+            self.__dict__ = self
+
+    given = AttrDict(loss=torch.tensor(1.0))
+    result = reduce(given, scale=2)
+    assert (result["loss"], result.loss, given.loss) == (2, 2, 1)
+
+
+def test_a_mapping_that_keeps_its_entries_in_a_dict_of_its_own_is_not_changed():
+    class Metrics(MutableMapping):
+        def __init__(self, **entries):
+            self.entries = entries
+
+        def __getitem__(self, key):
+            return self.entries[key]
+
+        def __setitem__(self, key, value):
+            self.entries[key] = value
+
+        def __delitem__(self, key):
+            del self.entries[key]
+
+        def __iter__(self):
+            return iter(self.entries)
+
+        def __len__(self):
+            return len(self.entries)
+
+    given = Metrics(loss=torch.tensor(1.0))
+    result = reduce(given, scale=2)
+    assert (type(result), result["loss"], given["loss"]) == (Metrics, 2, 1)
