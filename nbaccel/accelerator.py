@@ -722,12 +722,8 @@ class Accelerator(Process):
                 were prepared.
         """
         chosen = self._run.optimizers if optimizer is None else optimizer
-        groups = (
-            g
-            for o in (chosen if isinstance(chosen, Sequence) else [chosen])
-            for g in o.param_groups
-        )
-        self.gradient_state.unscale(p for group in groups for p in group["params"])
+        listed = chosen if isinstance(chosen, Sequence) else [chosen]
+        self.gradient_state.unscale(p for each in listed for p in wrappers.parameters_of(each))
 
     def join_uneven_inputs(
         self, joinables: Sequence[Any], even_batches: bool | None = None

@@ -169,11 +169,11 @@ def _load(
             "built model, and prepare it afterwards."
         )
     sources = match(model, weights, checkpoint, strict=strict)
-    quantizers = {
-        weight: quantizing.quantizer(matrix, quantization, targets[weight].device, dtypes[weight])
-        for quantization in ([quantization] if quantization else [])
-        for weight, matrix in quantizing.choose(model, weights, quantization).items()
-    }
+    quantizers = {}
+    if quantization:
+        for weight, matrix in quantizing.choose(model, weights, quantization).items():
+            device, dtype = targets[weight].device, dtypes[weight]
+            quantizers[weight] = quantizing.quantizer(matrix, quantization, device, dtype)
     installer = Installer(model, targets, folder)
     loaded = set(sources.values())
     unloaded = [weight for weight in weights if weight not in loaded]

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from nbaccel._bigmodel.reader import Checkpoint
 from nbaccel._bigmodel.weights import Weight, declared
+from nbaccel._display.columns import listed
 from nbaccel.errors import ConfigError
 
 
@@ -138,9 +139,3 @@ def _require_ties(keys: dict[Weight, list[str]], checkpoint: Checkpoint) -> None
                     f"{first} and {other} are tied in the model, but differ in {checkpoint.path}. "
                     "Build the model without the tie (in transformers, tie_word_embeddings=False)."
                 )
-
-
-def listed(names: list[str], separator: str = ", ", most: int = 5) -> str:
-    """The first few `names`, and how many more there are."""
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return separator.join(names[:most]) + more

@@ -5,6 +5,7 @@ import math
 import mmap
 import os
 import pickle
+import resource
 import sys
 import weakref
 import zipfile
@@ -70,10 +71,6 @@ def open_shard(path: Path) -> Shard:
 
 def mappings_are_free() -> bool:
     """Whether a mapped file is charged only for its pages in use: not so under `ulimit -v`/`-d`."""
-    if sys.platform == "win32":
-        return True
-    import resource
-
     limits = (resource.RLIMIT_AS, resource.RLIMIT_DATA)
     return all(resource.getrlimit(limit)[0] == resource.RLIM_INFINITY for limit in limits)
 
@@ -122,8 +119,6 @@ class SafetensorsShard(Shard):
 
     def _map(self, offset: int, length: int) -> mmap.mmap:
         self._require(os.fstat(self._descriptor).st_size, self._end)
-        if sys.platform == "win32":
-            return mmap.mmap(self._descriptor, length, access=mmap.ACCESS_COPY, offset=offset)
         flags = mmap.MAP_PRIVATE | MAP_NORESERVE
         return mmap.mmap(self._descriptor, length, flags=flags, offset=offset)
 

@@ -6,7 +6,7 @@ import math
 import pickle
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Hashable
-from pathlib import PosixPath, WindowsPath
+from pathlib import PosixPath
 from typing import Any
 
 import cloudpickle
@@ -97,7 +97,7 @@ class Encoder:
         if kind is defaultdict and value.default_factory in FACTORIES.values():
             factory = value.default_factory.__name__
             return {"type": "default_dict", "factory": factory, "items": self._pairs(value, path)}
-        if kind in (PosixPath, WindowsPath):
+        if kind is PosixPath:
             return {"type": "path", "value": str(value)}
         if kind is torch.dtype:
             return {"type": "dtype", "value": _name(value)}

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from nbaccel._bigmodel.matching import listed
+from nbaccel._display.columns import listed
 from nbaccel._runtime import torch_compat
 from nbaccel._strategies.shards import Stored
 from nbaccel._strategies.state import ModelState, OptimizerState, parameter_numbers

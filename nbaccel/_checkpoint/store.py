@@ -83,9 +83,7 @@ def write(path: Path, chunks: Iterable[bytes | memoryview], *, flush: bool) -> R
 
 def sync(path: Path) -> None:
     """Push a file or folder to the disk, where the file system has a way to."""
-    if os.name != "posix" and path.is_dir():
-        return
-    descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     except OSError as error:

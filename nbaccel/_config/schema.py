@@ -97,6 +97,7 @@ DEEPSPEED: Mapping[str, Reader] = {
     "deepspeed_moe_layer_cls_names": values.names,
 }
 
+COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 _COMPILERS = ("no", "eager", "aot_eager", "inductor", "cudagraphs", "openxla", "tensorrt", "tvm")
 
 
@@ -110,9 +111,7 @@ def _compiler(value: Any) -> str:
 
 DYNAMO: Mapping[str, Reader] = {
     "dynamo_backend": _compiler,
-    "dynamo_mode": choice(
-        "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"
-    ),
+    "dynamo_mode": choice(*COMPILE_MODES),
     "dynamo_use_fullgraph": flag,
     "dynamo_use_dynamic": flag,
     "dynamo_use_regional_compilation": flag,

@@ -1,6 +1,6 @@
 """Moves batches to the device; on CUDA, from pinned memory and one step ahead."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain, pairwise
 from typing import Any
 
@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 
 from nbaccel._runtime import nested
+
+Feed = Callable[[Iterator[Any]], Iterator[Any]]
+"""Moves batches to the device, one for one. It may read ahead."""
 
 
 def to_device(batches: Iterator[Any], device: torch.device, non_blocking: bool) -> Iterator[Any]:

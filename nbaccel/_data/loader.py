@@ -7,10 +7,10 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from nbaccel._data import divided, loops, rows
+from nbaccel._data.feeding import Feed
 from nbaccel._data.options import DataLoaderConfiguration
 from nbaccel._data.passes import Passes
 from nbaccel._data.reading import Reader
-from nbaccel._data.replay import Feed
 from nbaccel._runtime.communicator import Communicator
 from nbaccel._runtime.wrappers import Proxy
 from nbaccel._timing import stopwatch

@@ -13,6 +13,7 @@ from torch import Tensor
 from nbaccel._data import loops, rows
 from nbaccel._data.loops import Step
 from nbaccel._data.origins import Layout, Origins, Verdict
+from nbaccel._display.columns import listed
 from nbaccel._runtime import collectives, nested
 from nbaccel._runtime.communicator import Communicator
 
@@ -106,8 +107,7 @@ def gather_for_metrics(
         elif any(verdict.is_near_padding for verdict in verdicts):
             doubts[_IN_LOOP if origins.loop else _AFTER_LOOP].append(path)
     for message, paths in doubts.items():
-        more = f" and {len(paths) - 3} more" if len(paths) > 3 else ""
-        warnings.warn(message.format(", ".join(paths[:3]) + more), stacklevel=3)
+        warnings.warn(message.format(listed(paths, most=3)), stacklevel=3)
     return nested.with_leaves(value, map(done.get, leaves), is_leaf)
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from nbaccel._data import loops, order, randomness, replay
 from nbaccel._data.epochs import Epochs
+from nbaccel._data.feeding import Feed
 from nbaccel._data.loops import Loop
 from nbaccel._data.position import Position, mismatch
 from nbaccel._data.reading import Reader, length_of
@@ -43,9 +44,7 @@ class Passes:
     `next(iter(loader))`. It uses up no loaded position, and no checkpoint resumes it.
     """
 
-    def __init__(
-        self, reader: Reader, feed: replay.Feed, on_start: Callable[[], None] | None
-    ) -> None:
+    def __init__(self, reader: Reader, feed: Feed, on_start: Callable[[], None] | None) -> None:
         self.reader, self._feed, self._on_start = reader, feed, on_start
         self.identity = object()
         self._home = loops.here()

@@ -1,19 +1,18 @@
 """Reads a pass so that, resumed at any batch, it makes the same random draws."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
 from nbaccel._data import randomness
+from nbaccel._data.feeding import Feed
 from nbaccel._data.loops import Step
 from nbaccel._data.position import Position
 from nbaccel._data.reading import Reader
 from nbaccel._runtime.rng import GlobalStates
 
 Loaded = Iterator[tuple[Any, Step]]
-Feed = Callable[[Iterator[Any]], Iterator[Any]]
-"""Moves batches to the device, one for one. It may read ahead."""
 
 
 def generators(reader: Reader) -> list[Any]:

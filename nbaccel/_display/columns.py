@@ -1,4 +1,4 @@
-"""Sets a table as plain text."""
+"""Sets tables and lists as plain text."""
 
 from collections.abc import Sequence
 
@@ -13,3 +13,9 @@ def aligned(rows: Sequence[Sequence[str]], right_from: int | None = None) -> lis
         ).rstrip()
         for row in rows
     ]
+
+
+def listed(names: Sequence[str], separator: str = ", ", most: int = 5) -> str:
+    """The first few `names`, and how many more there are."""
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return separator.join(names[:most]) + more

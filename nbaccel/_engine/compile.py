@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from nbaccel._config.schema import COMPILE_MODES
 from nbaccel._config.settings import Settings
 from nbaccel._runtime import torch_compat
 from nbaccel.errors import ConfigError
 
-_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 _FIELD_OF_KEY = {
     "dynamo_backend": "backend",
     "dynamo_mode": "mode",
@@ -75,8 +75,9 @@ def requested(settings: Settings, plugin: TorchDynamoPlugin | None) -> dict[str,
     if isinstance(backend, str) and backend not in torch.compiler.list_backends(exclude_tags=()):
         known = ", ".join(sorted({"no", "eager", "aot_eager", *torch.compiler.list_backends()}))
         raise ConfigError(f"dynamo_backend={backend!r} is not known. Choose from {known}.")
-    if (mode := arguments.get("mode", "default")) not in _MODES:
-        raise ConfigError(f"dynamo_mode={mode!r} is not known. Choose from {', '.join(_MODES)}.")
+    if (mode := arguments.get("mode", "default")) not in COMPILE_MODES:
+        known = ", ".join(COMPILE_MODES)
+        raise ConfigError(f"dynamo_mode={mode!r} is not known. Choose from {known}.")
     if mode == "default":
         arguments.pop("mode", None)
     elif arguments.get("options"):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nbaccel._engine.options import find
 from nbaccel.errors import ConfigError
 
 _ALIGNMENT = 16  # The fp8 matrix kernels take only dimensions that this divides.
@@ -57,7 +58,7 @@ class Fp8Linear(nn.Linear):
 
 def require(device: torch.device, handlers: Iterable[object] | None) -> None:
     """Refuse fp8 before training starts, where it cannot run."""
-    recipe = _recipe(handlers)
+    recipe = find(handlers or (), AORecipeKwargs)
     emulated = recipe.emulate or getattr(recipe.config, "emulate", False)
     if not emulated and not has_units(device):
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
@@ -80,7 +81,7 @@ def convert(model: nn.Module, device: torch.device, handlers: Iterable[object] |
     require(device, handlers)
     if any(isinstance(module, Fp8Linear) for module in model.modules()):
         return model
-    recipe = _recipe(handlers)
+    recipe = find(handlers, AORecipeKwargs)
     layers = _chosen(model, recipe.module_filter_func)
     if not layers:
         warnings.warn(
@@ -93,10 +94,6 @@ def convert(model: nn.Module, device: torch.device, handlers: Iterable[object] |
     for layer in layers:
         _adopt(layer, config)
     return model
-
-
-def _recipe(handlers: Iterable[object] | None) -> AORecipeKwargs:
-    return next((h for h in handlers or () if isinstance(h, AORecipeKwargs)), AORecipeKwargs())
 
 
 def has_units(device: torch.device) -> bool:

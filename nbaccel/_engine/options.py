@@ -80,7 +80,7 @@ class KwargsHandler:
         return {name: value for name, value in self.to_dict().items() if value != defaults[name]}
 
 
-Handler = TypeVar("Handler", bound=KwargsHandler)
+Handler = TypeVar("Handler")
 
 
 def find(handlers: Iterable[object], kind: type[Handler]) -> Handler:

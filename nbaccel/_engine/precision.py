@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from nbaccel._engine.options import AutocastKwargs, GradScalerKwargs, find
-from nbaccel._runtime import torch_compat
+from nbaccel._runtime import torch_compat, wrappers
 from nbaccel.errors import ConfigError
 
 # With fp8, whatever is not a linear layer runs in bf16.
@@ -45,7 +45,7 @@ class Precision:
     def unscale(self, optimizer: Optimizer) -> None:
         if self.scaler is None or id(optimizer) in self._unscaled:
             return
-        if any(p.grad is not None for group in optimizer.param_groups for p in group["params"]):
+        if any(p.grad is not None for p in wrappers.parameters_of(optimizer)):
             self.scaler.unscale_(optimizer)
             self._unscaled.add(id(optimizer))
 

@@ -23,7 +23,7 @@ class RNGType(Choice):
 
 def checked(rng_types: Iterable[str]) -> list[str]:
     names = [str(rng_types)] if isinstance(rng_types, str) else [str(name) for name in rng_types]
-    known = [member.value for member in RNGType]
+    known = RNGType.list()
     if unknown := [name for name in names if name not in known]:
         raise ConfigError(f"rng_types has {unknown[0]!r}. Choose from {', '.join(known)}.")
     return names

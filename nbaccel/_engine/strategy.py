@@ -137,9 +137,7 @@ class Strategy:
             model = compile.apply(model, self.settings, self.context.dynamo_plugin)
         return model
 
-    def for_loader(
-        self, loader: DataLoader[Any], feed: Callable[[Iterator[Any]], Iterator[Any]]
-    ) -> Callable[[Iterator[Any]], Iterator[Any]]:
+    def for_loader(self, loader: DataLoader[Any], feed: feeding.Feed) -> feeding.Feed:
         """What the batches of a loader that is being prepared go through. It ends with `feed`."""
         return feed
 

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,15 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from nbaccel._engine.options import DistributedType
+from nbaccel._engine.options import MULTI_DEVICE, DistributedType
 from nbaccel._engine.strategy import Strategy
+from nbaccel._runtime import wrappers
 
-_REPLICATED = (
-    DistributedType.MULTI_CPU,
-    DistributedType.MULTI_GPU,
-    DistributedType.MULTI_XPU,
-    DistributedType.MULTI_NPU,
-)
+_REPLICATED = (DistributedType.MULTI_CPU, *MULTI_DEVICE)
 
 
 @dataclass(eq=False)
@@ -37,8 +33,8 @@ class Slot:
     clearing_put_off: bool = False
     has_stepped: bool = False
 
-    def parameters(self) -> Iterator[Tensor]:
-        return (p for group in self.optimizer.param_groups for p in group["params"])
+    def parameters(self) -> list[Tensor]:
+        return wrappers.parameters_of(self.optimizer)
 
 
 def _distinct(parameters: Iterable[Tensor]) -> list[Tensor]:

@@ -39,6 +39,11 @@ class PreparedKind(ABC):  # noqa: B024
         )
 
 
+def parameters_of(optimizer: Optimizer) -> list[Any]:
+    """Those of all its groups, in the order in which its state dict numbers them."""
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def reduce_to(value: Any) -> tuple[Any, ...]:
     """What `__reduce__` returns to have `value` pickled in the object's place."""
     return operator.getitem, ([value], 0)

@@ -17,10 +17,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from nbaccel._display.columns import listed
 from nbaccel._engine.models import Route
 from nbaccel._engine.options import DistributedDataParallelKwargs
 from nbaccel._engine.precision import Precision
-from nbaccel._runtime import collectives, nested, recovery, torch_compat
+from nbaccel._runtime import collectives, nested, recovery, torch_compat, wrappers
 from nbaccel._runtime.communicator import Communicator
 from nbaccel._runtime.torch_compat import DDP_IGNORES
 from nbaccel._strategies import hooks
@@ -225,10 +226,9 @@ class Replica(Route):
             names = names or [
                 n for n, p in zip(self._names, self._tracked, strict=True) if p.grad is None
             ]
-            more = f" and {len(names) - 20} more" if len(names) > 20 else ""
             raise RuntimeError(
                 f"These parameters got no gradient on rank {self._communicator.topology.rank}, so "
-                f"the ranks cannot average theirs: {', '.join(names[:20])}{more}.\n"
+                f"the ranks cannot average theirs: {listed(names, most=20)}.\n"
                 "Freeze them with `requires_grad_(False)`. If only some steps use them, pass "
                 "`kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True)]` "
                 "to Accelerator."
@@ -270,7 +270,7 @@ class Replica(Route):
         self._is_first_update = False
         missed = [p for p in self._frozen + ([] if is_seen else self._tracked) if p.requires_grad]
         if missed:
-            own = {id(p) for group in optimizer.param_groups for p in group["params"]}
+            own = set(map(id, wrappers.parameters_of(optimizer)))
             if missed := [p for p in missed if id(p) in own]:
                 self._average(missed)
                 if not is_seen:  # A static graph may never use the first parameter.

@@ -126,7 +126,7 @@ class OptimizerState:
 
     def put(self, saved: dict[str, Any]) -> None:
         """Load `saved`, whose per-parameter tensors are `Stored`, and which is known to fit."""
-        parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
+        parameters = wrappers.parameters_of(self.optimizer)
         owners = dict(zip(parameter_numbers(saved), parameters, strict=False))
         self.optimizer.load_state_dict(_read(saved, owners))
 

@@ -102,8 +102,8 @@ def _read(name: str, key: str, value: Any) -> Any:
         return _precision_arguments(value)
     if name == "reshard_after_forward" and isinstance(value, bool):
         return value
-    if isinstance(value, set):
-        value = sorted(value, key=str) if name == "transformer_cls_names_to_wrap" else value
+    if name == "transformer_cls_names_to_wrap" and isinstance(value, set):
+        value = sorted(value, key=str)
     is_object = name in ("ignored_modules", "cpu_offload", "auto_wrap_policy")
     if key not in schema.FSDP or (is_object and not isinstance(value, str | bool)):
         return value

@@ -184,7 +184,7 @@ class FullySharded(Sharding):
         for unit in self._units:
             unit.reshard()  # One that an evaluation left whole would miss the update.
         ranks = self.communicator.topology.world_size
-        for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+        for parameter in wrappers.parameters_of(optimizer):
             if is_dtensor(parameter):
                 shard_state(optimizer.state.get(parameter, {}), parameter)
             elif parameter in self._whole and parameter.grad is not None:

@@ -1,6 +1,7 @@
 """Gives the ranks of one model copy the same batches."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -18,7 +19,7 @@ def of_first_rank(batches: Iterator[Any], mesh: Mesh) -> Iterator[Any]:
     """
     peers = mesh.model_copy()
     while True:
-        mine = [batch for _, batch in zip(range(1), batches, strict=False)]
+        mine = list(islice(batches, 1))
         first: list[Any] = peers.share(
             "the loader", [] if peers.topology.rank else nested.on_host(mine)
         )

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from nbaccel._engine.precision import Precision
 from nbaccel._engine.strategy import Context
-from nbaccel._runtime import torch_compat
+from nbaccel._runtime import torch_compat, wrappers
 from nbaccel._strategies.shards import is_dtensor, local
 
 
@@ -58,7 +58,7 @@ class MeshPrecision(Precision):
         if self.scaler is None or id(optimizer) in self._unscaled:
             return
         groups = optimizer.param_groups
-        gradients = [local(p.grad) for g in groups for p in g["params"] if p.grad is not None]
+        gradients = [local(p.grad) for p in wrappers.parameters_of(optimizer) if p.grad is not None]
         holders = []
         # A stage with nothing to train has to follow the scale too.
         for gradient in (self.scale(torch.zeros(1, device=self.device)), *gradients):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from nbaccel._engine.mesh import Mesh
-from nbaccel._runtime import nested, torch_compat
+from nbaccel._runtime import nested, torch_compat, wrappers
 from nbaccel._strategies import shards
 from nbaccel._strategies.absent import Absent
 from nbaccel._strategies.shards import Shards, Stored
@@ -50,10 +50,6 @@ class MeshModelState(ModelState):
             state[key] = made[weight]
         return state
 
-    def _live(self) -> dict[str, Tensor]:
-        named = self.module.named_buffers, self.module.named_parameters
-        return {key: value for each in named for key, value in each(remove_duplicate=False)}
-
     def put(self, saved: dict[str, Any], **options: Any) -> None:
         absent = {k: v for k, v in self._live().items() if isinstance(v, Absent) and k in saved}
         own = type(saved)({**saved, **absent})
@@ -71,7 +67,7 @@ class MeshOptimizerState(OptimizerState):
         self._of_all_stages: dict[int, Any] = {}
 
     def parameters(self) -> list[Tensor]:
-        return [p for group in self.optimizer.param_groups for p in group["params"]]
+        return wrappers.parameters_of(self.optimizer)
 
     def _own(self, state: dict[str, Any]) -> dict[int, tuple[Tensor, Any]]:
         owners = zip(parameter_numbers(state), self.parameters(), strict=True)

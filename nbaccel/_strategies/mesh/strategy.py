@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch.optim import LBFGS, Optimizer
 from torch.utils.data import DataLoader
 
 from nbaccel._bigmodel.weights import list_weights
+from nbaccel._data.feeding import Feed
 from nbaccel._engine import compile, models
 from nbaccel._engine.mesh import Mesh
 from nbaccel._engine.parallelism import ParallelismConfig
@@ -29,8 +30,6 @@ from nbaccel._strategies.mesh import model as on_mesh
 from nbaccel._strategies.mesh.context import Sequences
 from nbaccel._strategies.shards import Shards, is_dtensor, local
 from nbaccel.errors import ConfigError
-
-Feed = Callable[[Iterator[Any]], Iterator[Any]]
 
 _sequences: weakref.WeakKeyDictionary[Any, Sequences] = weakref.WeakKeyDictionary()
 """By group: a model goes on dividing its sequences under a later `Accelerator`."""
@@ -233,7 +232,7 @@ class MeshParallel(FullySharded):
         for model in self._models:
             model.sum_shared_gradients()
         peers = self.mesh.along("dp_cp")
-        for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+        for parameter in wrappers.parameters_of(optimizer):
             if is_dtensor(parameter):
                 shard_state(optimizer.state.get(parameter, {}), parameter)
             elif isinstance(parameter, Absent):

@@ -59,7 +59,7 @@ class Xla(Strategy):
         from torch_xla.core import xla_model
 
         ranks = self.communicator.topology.world_size
-        parameters = (p for group in optimizer.param_groups for p in group["params"])
+        parameters = wrappers.parameters_of(optimizer)
         if ranks > 1 and (gradients := [p.grad for p in parameters if p.grad is not None]):
             xla_model.all_reduce("sum", gradients, scale=1 / ranks)
 
