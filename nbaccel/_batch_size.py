@@ -18,7 +18,12 @@ from nbaccel._strategies import registry, replica
 from nbaccel.errors import ConfigError
 
 _CALL = "find_executable_batch_size()"
-_SIGNS = ("out of memory", "can't allocate memory", "CUDNN_STATUS_NOT_SUPPORTED", "ALLOC_FAILED")
+_OOM_TEXTS = (
+    "out of memory",
+    "can't allocate memory",
+    "CUDNN_STATUS_NOT_SUPPORTED",
+    "ALLOC_FAILED",
+)
 _POLL = 0.02
 _TOO_LARGE = object()
 
@@ -97,8 +102,8 @@ def should_reduce_batch_size(exception: Exception) -> bool:
     Returns:
         Whether `find_executable_batch_size` would try again after it.
     """
-    is_said = isinstance(exception, RuntimeError) and any(sign in str(exception) for sign in _SIGNS)
-    return is_said or isinstance(exception, torch.OutOfMemoryError | MemoryError)
+    is_oom = isinstance(exception, RuntimeError) and any(t in str(exception) for t in _OOM_TEXTS)
+    return is_oom or isinstance(exception, torch.OutOfMemoryError | MemoryError)
 
 
 def _attempt(call: Callable[[], Any]) -> Any:
@@ -106,7 +111,7 @@ def _attempt(call: Callable[[], Any]) -> Any:
     if communicator.topology.world_size > 1:
         name = communicator.share(_CALL, uuid.uuid4().hex)
         if dist.is_initialized():
-            return _Together(communicator, name).attempt(call)
+            return _DistributedAttempt(communicator, name).attempt(call)
     try:
         return call()
     except Exception as error:
@@ -115,7 +120,7 @@ def _attempt(call: Callable[[], Any]) -> Any:
     return _TOO_LARGE
 
 
-class _Together:
+class _DistributedAttempt:
     """One attempt on all ranks, who speak through the store: a collective may be left hanging."""
 
     def __init__(self, communicator: Communicator, name: str) -> None:

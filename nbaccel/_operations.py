@@ -103,12 +103,12 @@ def broadcast_object_list(object_list: list[Any], from_process: int = 0) -> list
     Example:
         >>> (run_name,) = broadcast_object_list([time.strftime("%H%M%S")])
     """
-    line = communicator()
-    collectives.require_rank(line, from_process)
-    if line.topology.rank == from_process:
-        line.share("broadcast_object_list()", nested.on_host(object_list), from_process)
+    ranks = communicator()
+    collectives.require_rank(ranks, from_process)
+    if ranks.topology.rank == from_process:
+        ranks.share("broadcast_object_list()", nested.on_host(object_list), from_process)
     else:
-        object_list[:] = line.share("broadcast_object_list()", [], from_process)
+        object_list[:] = ranks.share("broadcast_object_list()", [], from_process)
     return object_list
 
 

@@ -147,12 +147,14 @@ class Accelerator(Process):
         self._data = self._strategy.data
         self.gradient_state = Accumulation(self._strategy, accumulating)
         self.state = AcceleratorState._of(self._strategy, self.gradient_state)
-        self._run = TrainingState(self._strategy, self.gradient_state, self.project_configuration)
-        self._registry = PreparedRegistry(self._run)
+        self._training = TrainingState(
+            self._strategy, self.gradient_state, self.project_configuration
+        )
+        self._registry = PreparedRegistry(self._training)
 
         once = step_scheduler_once_per_update or self.split_batches
         self._preparer = Preparer(
-            self._run,
+            self._training,
             self._registry,
             self.dataloader_config,
             (1 if once else self._data.topology.world_size)
@@ -180,7 +182,7 @@ class Accelerator(Process):
     def _checkpointer(self) -> "Checkpointer":
         from nbaccel._checkpoint.checkpointer import Checkpointer
 
-        return Checkpointer(self._run, self._registry)
+        return Checkpointer(self._training, self._registry)
 
     @functools.cached_property
     def _trackers(self) -> "Trackers":
@@ -208,7 +210,7 @@ class Accelerator(Process):
     @property
     def scaler(self) -> torch.amp.GradScaler | None:
         """The loss scaler of `"fp16"`."""
-        return self._run.scaler
+        return self._training.scaler
 
     @property
     def gradient_accumulation_steps(self) -> int:
@@ -658,7 +660,7 @@ class Accelerator(Process):
     @property
     def optimizer_step_was_skipped(self) -> bool:
         """Whether fp16 overflow cancelled the last update of any optimizer."""
-        return any(optimizer.step_was_skipped for optimizer in self._run.optimizers)
+        return any(optimizer.step_was_skipped for optimizer in self._training.optimizers)
 
     def autocast(
         self, autocast_handler: options.AutocastKwargs | None = None
@@ -721,7 +723,7 @@ class Accelerator(Process):
             optimizer: The optimizer, or several, whose gradients to unscale. By default all that
                 were prepared.
         """
-        chosen = self._run.optimizers if optimizer is None else optimizer
+        chosen = self._training.optimizers if optimizer is None else optimizer
         listed = chosen if isinstance(chosen, Sequence) else [chosen]
         self.gradient_state.unscale(p for each in listed for p in wrappers.parameters_of(each))
 
@@ -746,7 +748,7 @@ class Accelerator(Process):
             ...         train_step(x, y)
         """
         prepared = [self._as_prepared(joinable) for joinable in joinables]
-        return joining.uneven_inputs(self._run, prepared, self.dataloader_config, even_batches)
+        return joining.uneven_inputs(self._training, prepared, self.dataloader_config, even_batches)
 
     def profile(
         self, profile_handler: options.ProfileKwargs | None = None

@@ -101,10 +101,10 @@ def prepare_data_loader(
         raise TypeError(f"prepare_data_loader() takes a DataLoader, not {kind}.")
     if slice_fn_for_dispatch is not None or torch_device_mesh is not None:
         raise ConfigError("slice_fn_for_dispatch and torch_device_mesh are not supported.")
-    line = registry.communicator()
+    communicator = registry.communicator()
     if num_processes == 1 and not process_index:
-        line = LocalCommunicator(Topology(), line.device)
-    me = line.topology
+        communicator = LocalCommunicator(Topology(), communicator.device)
+    me = communicator.topology
     if num_processes not in (None, me.world_size) or process_index not in (None, me.rank):
         raise ConfigError(
             f"This is rank {me.rank} of {me.world_size}, so it cannot take the share of "
@@ -119,14 +119,14 @@ def prepare_data_loader(
         non_blocking=non_blocking,
         use_stateful_dataloader=use_stateful_dataloader,
     )
-    target = line.device if device is None else torch.device(device)
+    target = communicator.device if device is None else torch.device(device)
     feed = partial(feeding.to_device, device=target, non_blocking=non_blocking)
     return PreparedLoader(
         unprepared(dataloader),
-        line,
+        communicator,
         arguments.loading(options, split_batches),
         feed if put_on_device else iter,
-        partial(seeding.synchronize, line, seeding.checked(rng_types or ())),
+        partial(seeding.synchronize, communicator, seeding.checked(rng_types or ())),
     )
 
 

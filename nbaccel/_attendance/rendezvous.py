@@ -31,12 +31,12 @@ from nbaccel.errors import CheckpointError
 
 _POLL = 0.1
 """A thread that blocked on the store could not stay away from it while it closes."""
-_SILENCE = 30.0
+_WARN_AFTER = 30.0
 """After how many seconds a script's rank says what it waits for."""
 _SAVES_REMEMBERED = 8
 _CLOSING = 1 << 30
 """Added to the number of waiting ranks by a main rank that is about to take the store with it."""
-_PARTING = 2.0
+_CLOSE_TIMEOUT = 2.0
 """The most seconds for which a rank that ends waits for threads to let go of the store."""
 
 
@@ -63,7 +63,7 @@ _member: "_Member | None" = None
 
 
 def enrol(communicator: Communicator) -> None:
-    """From now on, have this rank answer for itself whenever it has a default group."""
+    """Have this rank tell the others whether it is in a save, whenever it has a default group."""
     if isinstance(communicator, TorchCommunicator):
         _install()
         groups.announce_world()
@@ -143,13 +143,13 @@ def _explained(rank: int, awaited: list[int]) -> Iterator[None]:
 
     def explain() -> None:
         logging.getLogger("nbaccel.checkpoint").warning(
-            f"save_state() on rank {rank} has waited {_SILENCE:g} s for {name_ranks(awaited)} to "
-            "call it too, to begin a later collective call, or to finish. It waits on, but cannot "
-            "see a rank that is in recv(), or that ended with no process group. If that is the "
-            "case, have every rank call accelerator.wait_for_everyone() after this save."
+            f"save_state() on rank {rank} has waited {_WARN_AFTER:g} s for {name_ranks(awaited)} "
+            "to call it too, to begin a later collective call, or to finish. It waits on, but "
+            "cannot see a rank that is in recv(), or that ended with no process group. If that is "
+            "the case, have every rank call accelerator.wait_for_everyone() after this save."
         )
 
-    timer = threading.Timer(_SILENCE, explain)
+    timer = threading.Timer(_WARN_AFTER, explain)
     timer.daemon = True
     try:
         if not _task.number:
@@ -181,7 +181,7 @@ def _without_main(rank: int, reason: str) -> CheckpointError:
 
 
 class _Member:
-    """This rank, at the store of one default group."""
+    """Posts this rank's status to one default group's store, and reads the other ranks'."""
 
     def __init__(self, world: dist.ProcessGroup) -> None:
         self.world, self.pid = world, os.getpid()
@@ -239,11 +239,11 @@ class _Member:
             self.post_end(failed)
         self._has_left.set()
         # Python must not shut down under a thread that is in torch.
-        self._has_stopped.wait(_PARTING)
+        self._has_stopped.wait(_CLOSE_TIMEOUT)
         if is_open and self._rank == 0 and _main_hosts_store():
             with suppress(RuntimeError):
                 self._store.add("waiting", _CLOSING)
-                deadline = time.monotonic() + _PARTING
+                deadline = time.monotonic() + _CLOSE_TIMEOUT
                 while self._store.add("left", 0) < self._size and time.monotonic() < deadline:
                     time.sleep(_POLL / 10)
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from nbaccel._bigmodel import heap
-from nbaccel._bigmodel.installing import Folder, Installer, home_of
+from nbaccel._bigmodel.installing import Folder, Installer, backing_of
 from nbaccel._bigmodel.layout import Device, DeviceMap, lay_out
 from nbaccel._bigmodel.matching import require_values
 from nbaccel._bigmodel.routing import route
@@ -58,8 +58,8 @@ def dispatch_model(
     require_values(model, [weight for weight in weights if weight not in given])
     installer = Installer(model, targets, offload_dir)
     for weight in weights:
-        home = home_of(given.get(weight, weight.tensor))
-        if home is None or not home.on_disk:
+        backing = backing_of(given.get(weight, weight.tensor))
+        if backing is None or not backing.on_disk:
             installer.require_folder(weight, "it is only in memory", "offload_dir")
     for weight in weights:
         installer.install_tensor(weight, given.get(weight, weight.tensor))

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from nbaccel._bigmodel import hooking, offload_storage
 from nbaccel._bigmodel.fetching import Announce, Fetcher, page_in
 from nbaccel._bigmodel.layout import CPU, Target
-from nbaccel._bigmodel.offload_storage import Home
+from nbaccel._bigmodel.offload_storage import BackingStore
 from nbaccel._bigmodel.streaming import StreamedTensor, show_stored_values
 from nbaccel._bigmodel.weights import Weight
 from nbaccel.errors import ConfigError
@@ -20,17 +20,17 @@ from nbaccel.errors import ConfigError
 Folder = str | os.PathLike[str]
 
 _mapped = WeakIdKeyDictionary()
-"""The home and address of each ordinary tensor whose memory is a mapped file."""
+"""The backing store and address of each ordinary tensor whose memory is a mapped file."""
 
 
-def home_of(tensor: Tensor) -> Home | None:
+def backing_of(tensor: Tensor) -> BackingStore | None:
     """Where `tensor` is offloaded to, if it is."""
     if isinstance(tensor, StreamedTensor):
-        return tensor.home
+        return tensor.backing
     if is_composite(tensor):
-        return next(filter(None, map(home_of, parts_of(tensor).values())), None)
-    home, address = _mapped.get(tensor, (None, None))
-    return home if home and address == tensor.data_ptr() else None
+        return next(filter(None, map(backing_of, parts_of(tensor).values())), None)
+    backing, address = _mapped.get(tensor, (None, None))
+    return backing if backing and address == tensor.data_ptr() else None
 
 
 def is_composite(tensor: Tensor) -> bool:
@@ -55,13 +55,15 @@ class Installer:
                 f"Pass a folder as {argument}."
             )
 
-    def install(self, weight: Weight, home: Home, dtype: torch.dtype, *, copy: bool) -> None:
-        """Fill `weight` from `home`. With `copy`, a resident weight shares no memory with it."""
+    def install(
+        self, weight: Weight, backing: BackingStore, dtype: torch.dtype, *, copy: bool
+    ) -> None:
+        """Fill `weight` from `backing`. With `copy`, a resident weight shares no memory with it."""
         old = weight.tensor
         outline = torch.empty_like(old, dtype=dtype, device="meta", requires_grad=False)
-        value, home = self._settle(weight, home, outline, copy)
+        value, backing = self._settle(weight, backing, outline, copy)
         weight.assign(value)
-        _note(weight.tensor, home)
+        _note(weight.tensor, backing)
 
     def install_tensor(self, weight: Weight, tensor: Tensor) -> None:
         """Fill `weight` from a tensor that the model may keep, which may itself be offloaded."""
@@ -88,25 +90,25 @@ class Installer:
             hooking.keep(module, "offload", hook)
 
     def _settle(
-        self, weight: Weight, home: Home, outline: Tensor, copy: bool
-    ) -> tuple[Tensor, Home]:
+        self, weight: Weight, backing: BackingStore, outline: Tensor, copy: bool
+    ) -> tuple[Tensor, BackingStore]:
         target, block = self._targets[weight], weight.slots[0].block
-        copy = copy or home.on_disk
+        copy = copy or backing.on_disk
         if target.offload is None:
-            value = _shaped(home.read(), outline, target.device, copy)
+            value = _shaped(backing.read(), outline, target.device, copy)
             return value, offload_storage.holding(value)
         if target.offload == "cpu":
-            home = offload_storage.holding(_shaped(home.read(), outline, CPU, copy))
-        elif not home.on_disk:
+            backing = offload_storage.holding(_shaped(backing.read(), outline, CPU, copy))
+        elif not backing.on_disk:
             assert self._folder is not None
-            home = offload_storage.spill(home.read().to(outline.dtype), self._folder)
-        if home.lasting and _is_shaped(value := home.read(), outline, target.device):
+            backing = offload_storage.spill(backing.read().to(outline.dtype), self._folder)
+        if backing.lasting and _is_shaped(value := backing.read(), outline, target.device):
             # The system pages it in and out by itself, so using it costs nothing extra.
             self._fetcher.add(block, partial(page_in, value))
             self._announced.update({slot.module: block for slot in weight.slots})
-            return value.detach(), home
-        fetch = self._fetcher.add(block, partial(_fetch, home.read, outline, target.device))
-        return StreamedTensor(weight.name, home, fetch, outline, target.device), home
+            return value.detach(), backing
+        fetch = self._fetcher.add(block, partial(_fetch, backing.read, outline, target.device))
+        return StreamedTensor(weight.name, backing, fetch, outline, target.device), backing
 
 
 def _fetch(read: Callable[[], Tensor], outline: Tensor, device: torch.device) -> Tensor:
@@ -126,17 +128,17 @@ def _is_shaped(tensor: Tensor, outline: Tensor, device: torch.device) -> bool:
     return (tensor.device, tensor.dtype, tensor.stride()) == wanted
 
 
-def _source(tensor: Tensor) -> Home:
+def _source(tensor: Tensor) -> BackingStore:
     if isinstance(tensor, StreamedTensor):
-        return tensor.home
-    # A mapped tensor is read itself and not through its home, as it may have been edited.
+        return tensor.backing
+    # A mapped tensor is read itself and not through its backing store, as it may have been edited.
     values = tensor.detach()
-    return Home(lambda: values, on_disk=home_of(tensor) is not None)
+    return BackingStore(lambda: values, on_disk=backing_of(tensor) is not None)
 
 
-def _note(tensor: Tensor, home: Home) -> None:
-    if home.on_disk and not isinstance(tensor, StreamedTensor):
-        _mapped[tensor] = (home, tensor.data_ptr())
+def _note(tensor: Tensor, backing: BackingStore) -> None:
+    if backing.on_disk and not isinstance(tensor, StreamedTensor):
+        _mapped[tensor] = (backing, tensor.data_ptr())
     else:
         _mapped.pop(tensor, None)
 

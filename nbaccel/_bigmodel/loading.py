@@ -196,7 +196,7 @@ def _load(
                     weight, offload_storage.in_checkpoint(shard, key), dtypes[weight], copy=True
                 )
             else:
-                source = offload_storage.Home(partial(checkpoint.tensor, key))
+                source = offload_storage.BackingStore(partial(checkpoint.tensor, key))
                 installer.install(weight, source, dtypes[weight], copy=True)
             if checkpoint[key].nbytes >= heap.LARGE:
                 heap.trim()

@@ -16,8 +16,8 @@ from nbaccel._runtime.raw import as_bytes
 
 
 @dataclass(frozen=True)
-class Home:
-    """The source of one tensor's values."""
+class BackingStore:
+    """Where one tensor's values are kept, and how to read them."""
 
     read: Callable[[], Tensor]
     """Gives the tensor as it is stored, without copying it."""
@@ -26,24 +26,24 @@ class Home:
     """Whether what `read` gives may be kept at no further cost in memory."""
 
 
-def holding(tensor: Tensor) -> Home:
-    return Home(lambda: tensor)
+def holding(tensor: Tensor) -> BackingStore:
+    return BackingStore(lambda: tensor)
 
 
-def in_checkpoint(shard: Shard, key: str) -> Home:
+def in_checkpoint(shard: Shard, key: str) -> BackingStore:
     """A tensor of a lazy shard, where it already is."""
     if not mappings_are_free():
-        return Home(partial(shard.tensor, key), on_disk=True, lasting=False)
+        return BackingStore(partial(shard.tensor, key), on_disk=True, lasting=False)
     tensor = shard.mapped(key)
-    return Home(lambda: tensor, on_disk=True)
+    return BackingStore(lambda: tensor, on_disk=True)
 
 
-def spill(tensor: Tensor, folder: str | os.PathLike[str]) -> Home:
+def spill(tensor: Tensor, folder: str | os.PathLike[str]) -> BackingStore:
     """Write `tensor` to a new file in `folder`, which is removed once it is no longer needed."""
     if not tensor.numel():
-        return Home(partial(torch.empty, tensor.shape, dtype=tensor.dtype), on_disk=True)
+        return BackingStore(partial(torch.empty, tensor.shape, dtype=tensor.dtype), on_disk=True)
     read = _File(tensor, Path(folder).expanduser().absolute()).read
-    return Home(read, on_disk=True, lasting=mappings_are_free())
+    return BackingStore(read, on_disk=True, lasting=mappings_are_free())
 
 
 class _File:

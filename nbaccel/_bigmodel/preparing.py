@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbaccel._bigmodel.installing import home_of, is_composite
+from nbaccel._bigmodel.installing import backing_of, is_composite
 from nbaccel._bigmodel.quantizing import QuantizedLinear
 from nbaccel._runtime.torch_compat import DDP_IGNORES
 from nbaccel.errors import ConfigError
@@ -32,14 +32,14 @@ def keeps_its_placement(model: nn.Module, world_size: int) -> bool:
     elif world_size > 1:
         _require_own_device(places[0])
     for name, parameter in model.named_parameters():
-        if parameter.requires_grad and (parameter.is_meta or home_of(parameter)):
+        if parameter.requires_grad and (parameter.is_meta or backing_of(parameter)):
             raise ConfigError(
                 f"{name} is offloaded, so an optimizer cannot update it. Freeze the offloaded "
                 "weights (LoRA trains on top of them), give the model enough memory to be "
                 "resident, or train it with FSDP. For inference, `prepare` is not needed."
             )
     # A model that was simply loaded into host memory is like any other, and goes to the device.
-    return places != ["cpu"] or any(home_of(p) or is_composite(p) for p in model.parameters())
+    return places != ["cpu"] or any(backing_of(p) or is_composite(p) for p in model.parameters())
 
 
 def _hide_quantized_weights(model: nn.Module) -> None:

@@ -27,7 +27,7 @@ def route(
 ) -> None:
     """Put on `model` the hooks that `targets` call for, which on one device may be none."""
     hooking.clear(model, "routing")
-    _excuse_encoders(model)
+    _mark_encoders_as_hooked(model)
     if skip_keys is None:
         skip_keys = sorted(declared(model, "_skip_keys_device_placement"))
     is_spread = len({target.device for target in targets.values()}) > 1
@@ -37,12 +37,12 @@ def route(
         hooking.keep(model, "routing", before)
         hooking.keep(model, "routing", model.register_forward_hook(trip.come_back))
     if is_spread:
-        for module in set(_stops(model, parent_is_spread=True)) - {model}:
+        for module in set(_modules_to_hook(model, parent_is_spread=True)) - {model}:
             before = module.register_forward_pre_hook(_Carry(skip_keys), with_kwargs=True)
             hooking.keep(module, "routing", before)
 
 
-def _excuse_encoders(model: nn.Module) -> None:
+def _mark_encoders_as_hooked(model: nn.Module) -> None:
     # Given a device map, `generate` fits an encoder with a hook from Accelerate unless it seems to
     # have one, and fails if Accelerate is not installed.
     if find_spec("accelerate") is None:
@@ -52,7 +52,7 @@ def _excuse_encoders(model: nn.Module) -> None:
                 vars(find_encoder()).setdefault("_hf_hook", SimpleNamespace())
 
 
-def _stops(module: nn.Module, parent_is_spread: bool) -> Iterator[nn.Module]:
+def _modules_to_hook(module: nn.Module, parent_is_spread: bool) -> Iterator[nn.Module]:
     """The largest modules that lie on one device, and all that have weights of their own."""
     devices = {tensor.device for tensor in chain(module.parameters(), module.buffers())}
     has_own = any(True for _ in chain(module.parameters(False), module.buffers(False)))
@@ -60,7 +60,9 @@ def _stops(module: nn.Module, parent_is_spread: bool) -> Iterator[nn.Module]:
         yield module
     is_never_called = isinstance(module, nn.ModuleList | nn.ModuleDict)
     for child in module.children():
-        yield from _stops(child, len(devices) > 1 or (parent_is_spread and is_never_called))
+        yield from _modules_to_hook(
+            child, len(devices) > 1 or (parent_is_spread and is_never_called)
+        )
 
 
 class _Carry:

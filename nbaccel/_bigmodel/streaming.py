@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nbaccel._bigmodel.offload_storage import Home
+from nbaccel._bigmodel.offload_storage import BackingStore
 from nbaccel._runtime import nested, torch_compat
 from nbaccel.errors import ConfigError
 
@@ -34,7 +34,7 @@ class StreamedTensor(Tensor):
     """An offloaded weight, or a view of one. It cannot be changed."""
 
     weight_name: str
-    home: Home
+    backing: BackingStore
     _fetch: Callable[[], Tensor]
     _outline: Tensor
 
@@ -44,7 +44,7 @@ class StreamedTensor(Tensor):
     def __new__(
         cls: type["StreamedTensor"],
         name: str,
-        home: Home,
+        backing: BackingStore,
         fetch: Callable[[], Tensor],
         outline: Tensor,
         device: torch.device,
@@ -58,7 +58,7 @@ class StreamedTensor(Tensor):
             dtype=outline.dtype,
             device=device,
         )
-        self.weight_name, self.home, self._fetch, self._outline = name, home, fetch, outline
+        self.weight_name, self.backing, self._fetch, self._outline = name, backing, fetch, outline
         return self
 
     @classmethod
@@ -70,7 +70,7 @@ class StreamedTensor(Tensor):
             base = args[0]
             outline = func(base._outline, *args[1:], **kwargs)
             with torch.inference_mode(base.is_inference()):
-                return cls(base.weight_name, base.home, base._fetch, outline, base.device)
+                return cls(base.weight_name, base.backing, base._fetch, outline, base.device)
         for written in _written(func, args, kwargs):
             if isinstance(written, cls):
                 raise ConfigError(
@@ -125,7 +125,7 @@ class StreamedTensor(Tensor):
         return self._resident("cpu").__reduce_ex__(protocol)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        place = "disk" if self.home.on_disk else "cpu"
+        place = "disk" if self.backing.on_disk else "cpu"
         return (
             f"StreamedTensor(size={tuple(self.shape)}, dtype={self.dtype}, "
             f"device='{self.device}', offloaded_to='{place}')"
@@ -141,8 +141,8 @@ def _written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterat
 
 
 def show_stored_values(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-    """A state dict hook: writers need real memory, which an offloaded weight has at its home."""
+    """A state dict hook: writers need real memory, so they get the offloaded values."""
     for name, _tensor in (*module.named_parameters("", False), *module.named_buffers("", False)):
         value = state.get(prefix + name)
         if isinstance(value, StreamedTensor) and not isinstance(value, nn.Parameter):
-            state[prefix + name] = value.home.read()
+            state[prefix + name] = value.backing.read()

@@ -33,8 +33,8 @@ Folder = str | os.PathLike[str]
 class Checkpointer:
     """Knows what belongs in a checkpoint of one run."""
 
-    def __init__(self, run: TrainingState, registry: PreparedRegistry) -> None:
-        self._run, self._registry = run, registry
+    def __init__(self, training: TrainingState, registry: PreparedRegistry) -> None:
+        self._training, self._registry = training, registry
         self.save_hooks, self.load_hooks = Hooks(), Hooks()
 
     def register_for_checkpointing(self, *objects: Any) -> None:
@@ -62,11 +62,11 @@ class Checkpointer:
         weights = state.of_model(model).get()
         sharded = any(map(shards.is_sharded, weights.values()))
         if not sharded:
-            weights = self._run.strategy.full_state_dict(model)
+            weights = self._training.strategy.full_state_dict(model)
         if empty := next((k for k, v in weights.items() if getattr(v, "is_meta", False)), None):
             raise CheckpointError(f"{empty} is on the meta device, so it has no values to save.")
         files = export.plan(weights, limit, safe=safe)
-        whole = partial(shards.whole, communicator=self._run.communicator)
+        whole = partial(shards.whole, communicator=self._training.communicator)
         joined = (whole(value) for content in files for value in content.values())
 
         def write() -> None:
@@ -93,12 +93,12 @@ class Checkpointer:
                 "save_state(safe_serialization=False) is not supported: the one format holds tied "
                 "weights and any other state. Leave the argument out."
             )
-        project = self._run.project
+        project = self._training.project
         is_numbered = project.automatic_checkpoint_naming
         place = self._numbered_root() if is_numbered else _given(output_dir, "save_state")
         pending.wait()
         self._registry.settle()
-        attendance = rendezvous.meet(self._run.communicator, place)
+        attendance = rendezvous.meet(self._training.communicator, place)
         if attendance.written is not None:
             if not blocking:
                 raise CheckpointError(
@@ -109,9 +109,10 @@ class Checkpointer:
             return attendance.written
         ranks = self._alone(attendance.absence) if attendance.absence else self._everyone()
         limit = project.total_limit
-        save = (
-            self._numbered(place, ranks, output_dir) if is_numbered else writer.Save(place, ranks)
-        )
+        if is_numbered:
+            save = self._next_numbered_save(place, ranks, output_dir)
+        else:
+            save = writer.Save(place, ranks)
         prune = partial(numbered.prune, place.absolute(), limit) if is_numbered else lambda: None
         folder = save.folder
         # XLA's ranks have no store at which their threads could meet.
@@ -130,12 +131,12 @@ class Checkpointer:
 
     @property
     def _has_store(self) -> bool:
-        return isinstance(self._run.communicator, TorchCommunicator)
+        return isinstance(self._training.communicator, TorchCommunicator)
 
     def _finish_in_thread(self, save: writer.Save, then: Callable[[], None]) -> Future[Path]:
         folder, exchange = save.folder, None
         if save.ranks.me.world_size > 1:
-            world = cast(TorchCommunicator, self._run.communicator).world()
+            world = cast(TorchCommunicator, self._training.communicator).world()
             exchange = StoreExchange(world, save.token, save.writers)
         save.ranks = replace(save.ranks, exchange=exchange or (lambda value: [value]))
         save.folder = folder.absolute()  # The training may change its directory.
@@ -153,25 +154,25 @@ class Checkpointer:
 
     def _everyone(self) -> Ranks:
         ranks = self._ranks("save_state()")
-        if len(set(ranks.together(lambda: len(self._run.loaders)))) == 1:
-            for loader in self._run.loaders:
+        if len(set(ranks.together(lambda: len(self._training.loaders)))) == 1:
+            for loader in self._training.loaders:
                 loader.realign()
-        self._run.strategy.before_save()
+        self._training.strategy.before_save()
         return ranks
 
     def _alone(self, absence: str) -> Ranks:
         """The main rank as the only one that saves, if it has all that a checkpoint needs."""
-        run, me = self._run, self._run.communicator.topology
-        if run.strategy.is_sharded:
+        training, me = self._training, self._training.communicator.topology
+        if training.strategy.is_sharded:
             raise writer.needs_every_rank(f"each holds a part of the state, and {absence}")
-        if run.project.save_on_each_node and me.local_world_size < me.world_size:
+        if training.project.save_on_each_node and me.local_world_size < me.world_size:
             raise writer.needs_every_rank(f"save_on_each_node is set, and {absence}")
         if optimizer_steps.is_damaged():
             raise CheckpointError(
                 "This rank's optimizer has stepped on a collective that was cut short, so its "
                 "weights are not to be trusted. Nothing was saved."
             )
-        if not run.accumulation.sync_gradients:
+        if not training.accumulation.sync_gradients:
             warnings.warn(
                 "The main process is saving alone in the middle of an update, so the gradients so "
                 "far are left out. Save when accelerator.sync_gradients, or on every rank.",
@@ -179,8 +180,8 @@ class Checkpointer:
             )
         return Ranks(Topology(), lambda value: [value], absent=me.world_size - 1)
 
-    def _numbered(self, root: Path, ranks: Ranks, ignored: Folder | None) -> writer.Save:
-        project, limit = self._run.project, self._run.project.total_limit
+    def _next_numbered_save(self, root: Path, ranks: Ranks, ignored: Folder | None) -> writer.Save:
+        project, limit = self._training.project, self._training.project.total_limit
         # The main rank's count, since it may have saved without the others.
         done, count = ranks.together(lambda: (numbered.finished(root), project.iteration))[0]
         # A new launch starts counting at 0, and its saves must still be the latest.
@@ -195,28 +196,29 @@ class Checkpointer:
         return writer.Save(folder, ranks, replaces=limit is not None and len(done) >= limit)
 
     def _collect(self, hook_folder: Path, alone: bool) -> writer.Sections:
-        run = self._run
-        models, weights = list(run.models), [state.of_model(model).get() for model in run.models]
+        training = self._training
+        models = list(training.models)
+        weights = [state.of_model(model).get() for model in models]
         for hook in self.save_hooks.in_order():
             hook_folder.mkdir(parents=True, exist_ok=True)
             hook(models, weights, str(hook_folder))
-        optimizers = [state.of_optimizer(prepared.optimizer) for prepared in run.optimizers]
+        optimizers = [state.of_optimizer(prepared.optimizer) for prepared in training.optimizers]
         common = {
-            **_numbered("model", weights),
-            **_numbered("optimizer", [optimizer.get() for optimizer in optimizers]),
-            **_numbered(
+            **_sections("model", weights),
+            **_sections("optimizer", [optimizer.get() for optimizer in optimizers]),
+            **_sections(
                 "optimizer_info", [fitting.describe(optimizer) for optimizer in optimizers]
             ),
-            **_numbered("scheduler", [scheduler.state_dict() for scheduler in run.schedulers]),
-            "scaler": run.scaler.state_dict() if run.scaler is not None else None,
+            **_sections("scheduler", [scheduler.state_dict() for scheduler in training.schedulers]),
+            "scaler": training.scaler.state_dict() if training.scaler is not None else None,
         }
         own = {
-            **_numbered("object", [obj.state_dict() for obj in run.objects]),
-            **_numbered("loader", [loader.state_dict() for loader in run.loaders]),
-            "accumulation": run.accumulation.state_dict(),
-            "random": rng.capture(run.device),
+            **_sections("object", [obj.state_dict() for obj in training.objects]),
+            **_sections("loader", [loader.state_dict() for loader in training.loaders]),
+            "accumulation": training.accumulation.state_dict(),
+            "random": rng.capture(training.device),
         }
-        if alone and not run.accumulation.sync_gradients:
+        if alone and not training.accumulation.sync_gradients:
             del own["accumulation"]  # One rank's gradients are not the others'.
         return writer.Sections(common, own)
 
@@ -247,12 +249,12 @@ class Checkpointer:
 
         def plan() -> None:
             kind = reader.NativeCheckpoint if native else foreign.AccelerateCheckpoint
-            saved = kind(folder, self._run.device, trusted=trusted)
+            saved = kind(folder, self._training.device, trusted=trusted)
             saved.is_mains_alone &= not shares_random
-            restore = Restore(self._run, saved, str(folder))
+            restore = Restore(self._training, saved, str(folder))
             rest = [*restore.optimizers(), *restore.objects(), *restore.position()]
             # Last, since a hook changes the models that it takes care of.
-            models = list(self._run.models)
+            models = list(self._training.models)
             for hook in self.load_hooks.in_order():
                 hook(models, str(folder))
             steps.extend([*restore.models(models, options), *rest])
@@ -270,7 +272,7 @@ class Checkpointer:
             warnings.warn(loss, stacklevel=3)
 
     def _find(self, input_dir: Folder | None) -> Path:
-        if input_dir is None and self._run.project.automatic_checkpoint_naming:
+        if input_dir is None and self._training.project.automatic_checkpoint_naming:
             root = self._numbered_root()
             if not (done := numbered.finished(root)):
                 raise CheckpointError(f"There is no finished checkpoint in {root}.")
@@ -286,7 +288,7 @@ class Checkpointer:
         raise CheckpointError(f"{folder / store.MANIFEST} is missing: {reason}")
 
     def _numbered_root(self) -> Path:
-        project = self._run.project
+        project = self._training.project
         if project.project_dir is None:
             raise ConfigError("automatic_checkpoint_naming needs a project_dir.")
         if project.total_limit is not None and project.total_limit < 1:
@@ -294,9 +296,9 @@ class Checkpointer:
         return Path(project.project_dir).expanduser() / "checkpoints"
 
     def _ranks(self, call: str) -> Ranks:
-        communicator = self._run.communicator
+        communicator = self._training.communicator
         exchange = partial(communicator.exchange, call)
-        return Ranks(communicator.topology, exchange, self._run.project.save_on_each_node)
+        return Ranks(communicator.topology, exchange, self._training.project.save_on_each_node)
 
 
 def _draw_alike(ranks: Ranks) -> bool:
@@ -312,7 +314,7 @@ def _given(folder: Folder | None, call: str) -> Path:
     return Path(folder).expanduser()
 
 
-def _numbered(kind: str, values: list[Any]) -> dict[str, Any]:
+def _sections(kind: str, values: list[Any]) -> dict[str, Any]:
     return {f"{kind}/{number}": value for number, value in enumerate(values)}
 
 

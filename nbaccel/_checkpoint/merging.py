@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -56,8 +57,8 @@ def merge_fsdp_weights(
         if remove_checkpoint_dir:
             shutil.rmtree(source)
 
-    line = registry.communicator()
-    ranks = Ranks(line.topology, lambda value: line.exchange("merge_fsdp_weights()", value))
+    communicator = registry.communicator()
+    ranks = Ranks(communicator.topology, partial(communicator.exchange, "merge_fsdp_weights()"))
     ranks.together(merge if ranks.writes else lambda: None)
 
 

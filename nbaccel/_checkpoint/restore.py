@@ -22,9 +22,9 @@ Saved = NativeCheckpoint | AccelerateCheckpoint
 
 
 class Restore:
-    def __init__(self, run: TrainingState, saved: Saved, where: str) -> None:
-        self._run, self._saved, self._where = run, saved, where
-        me = run.communicator.topology
+    def __init__(self, training: TrainingState, saved: Saved, where: str) -> None:
+        self._training, self._saved, self._where = training, saved, where
+        me = training.communicator.topology
         self._resized = saved.world_size != me.world_size
         self._rank = 0 if self._resized else me.rank
 
@@ -37,25 +37,25 @@ class Restore:
             yield partial(target.put, saved, **options)
 
     def optimizers(self) -> Iterator[Step]:
-        for number, prepared in enumerate(self._run.optimizers):
+        for number, prepared in enumerate(self._training.optimizers):
             target = state.of_optimizer(prepared.optimizer)
             saved = self._get("optimizer", number, lazy_at=3)
             about = self._optional(f"optimizer_info/{number}")
             self._refuse(f"optimizer {number}", fitting.optimizer_problems(target, saved, about))
             yield partial(target.put, saved)
-        for number, scheduler in enumerate(self._run.schedulers):
+        for number, scheduler in enumerate(self._training.schedulers):
             yield partial(scheduler.load_state_dict, self._get("scheduler", number))
-        if self._run.scaler is not None and (scaler := self._optional("scaler")):
-            yield partial(self._run.scaler.load_state_dict, scaler)
+        if self._training.scaler is not None and (scaler := self._optional("scaler")):
+            yield partial(self._training.scaler.load_state_dict, scaler)
 
     def objects(self) -> Iterator[Step]:
-        objects = self._run.objects
+        objects = self._training.objects
         if (saved := self._count("object")) != len(objects):
             raise CheckpointError(
                 f"{self._where} holds {saved} registered objects, and {len(objects)} are "
                 "registered here. Call register_for_checkpointing as the run that saved it did."
             )
-        sharded = any(is_dtensor(p) for model in self._run.models for p in model.parameters())
+        sharded = any(is_dtensor(p) for model in self._training.models for p in model.parameters())
         for number, target in enumerate(objects):
             value = self._get("object", number)
             if sharded:
@@ -63,21 +63,22 @@ class Restore:
             yield partial(target.load_state_dict, value)
 
     def position(self) -> Iterator[Step]:
+        training = self._training
         # A run that trains nothing has no use for a half-finished update.
-        if self._run.optimizers and "accumulation" in self._saved:
-            yield partial(self._run.accumulation.load_state_dict, self._optional("accumulation"))
-        elif self._run.optimizers:
-            yield self._run.accumulation.discard
-        loaders = self._run.loaders if self._run.strategy.settings.restore_loader_position else []
+        if training.optimizers and "accumulation" in self._saved:
+            yield partial(training.accumulation.load_state_dict, self._optional("accumulation"))
+        elif training.optimizers:
+            yield training.accumulation.discard
+        loaders = training.loaders if training.strategy.settings.restore_loader_position else []
         for number, loader in enumerate(loaders[: self._count("loader")]):
             yield partial(loader.load_state_dict, self._get("loader", number))
         yield from self._random()
 
     def what_is_missing(self) -> str | None:
         """The warning, if some ranks cannot go on exactly."""
-        if not self._saved.is_mains_alone or self._run.communicator.topology.world_size == 1:
+        if not self._saved.is_mains_alone or self._training.communicator.topology.world_size == 1:
             return None
-        objects = ", and get its registered objects" if self._run.objects else ""
+        objects = ", and get its registered objects" if self._training.objects else ""
         return (
             f"{self._where} was saved by one process alone, so the other ranks' random states "
             f"were not saved. They keep their present ones{objects}. To resume with the same "
@@ -85,10 +86,10 @@ class Restore:
         )
 
     def _random(self) -> Iterator[Step]:
-        saved, rank = self._saved, self._run.communicator.topology.rank
+        saved, rank = self._saved, self._training.communicator.topology.rank
         if rank and saved.is_mains_alone:
             return  # With the main rank's, every rank would draw the same noise.
-        yield partial(rng.restore, saved.get("random", rank), self._run.device)
+        yield partial(rng.restore, saved.get("random", rank), self._training.device)
         if rank >= saved.world_size > 1:
             # Ranks that drew different numbers must not gain a twin of rank 0.
             first, second = (saved.get("random", r)["torch"] for r in (0, 1))

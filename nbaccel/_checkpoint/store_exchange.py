@@ -11,7 +11,7 @@ import torch.distributed as dist
 from nbaccel._runtime import groups, store_barrier
 from nbaccel.errors import CheckpointError
 
-_PARTING_SECONDS = 2.0
+_CLOSE_TIMEOUT = 2.0
 
 
 class StoreExchange:
@@ -45,4 +45,4 @@ class StoreExchange:
             if self._store.add("closed", 1) == self._size:
                 self._store.set("all closed", "")
             if self._rank == 0:
-                store_barrier.wait_for_keys(self._store, ["all closed"], _PARTING_SECONDS)
+                store_barrier.wait_for_keys(self._store, ["all closed"], _CLOSE_TIMEOUT)

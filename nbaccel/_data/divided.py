@@ -76,7 +76,7 @@ class Overlap:
             warn(_WARNING.format("This loader's sampler gives ranks 0 and 1 different samples."))
 
 
-def landmarks(dataset: Any, samples: int | None) -> dict[str, Any]:
+def fingerprint(dataset: Any, samples: int | None) -> dict[str, Any]:
     """What shows which samples a map-style `dataset` has, without loading one.
 
     Their numbers are left out: ranks may make up or augment theirs at random, which does no harm.
@@ -114,7 +114,7 @@ def _texts(value: Any, depth: int = 3) -> list[str]:
 
 
 def compare_datasets(mine: Sequence[dict[str, Any]], communicator: Communicator, call: str) -> None:
-    """Warn if the `landmarks` of each rank's datasets are not those of rank 0's."""
+    """Warn if the `fingerprint` of any rank's dataset is not that of rank 0's."""
     first, *others = communicator.exchange(call, mine)
     for theirs in (each for each in others if len(each) == len(first)):
         for one, other in zip(first, theirs, strict=True):
@@ -152,11 +152,11 @@ def _first_names(names: Any) -> set[str]:
     return set(heapq.nsmallest(10, map(str, names)))
 
 
-class Listener:
+class WorldSizeProbe:
     """Warns if an iterable dataset asks how many ranks there are as it starts to be read.
 
     Only rank 0 may be able to read it, so the ranks' samples cannot be compared. Called as a
-    `worker_init_fn`, it listens in the loader's first worker.
+    `worker_init_fn`, it watches the loader's first worker.
     """
 
     def __init__(self, initialize: Callable[[int], None] | None = None) -> None:
@@ -166,12 +166,12 @@ class Listener:
         if self._initialize is not None:
             self._initialize(worker)
         if worker == 0 and sys.getprofile() is None:
-            sys.setprofile(self._hear)
+            sys.setprofile(self._on_call)
 
     def first_of(self, items: Iterable[Any]) -> Iterator[Any]:
-        """`items`, listened to while the first is made."""
+        """`items`, watched while the first is made."""
         if is_free := sys.getprofile() is None:
-            sys.setprofile(self._hear)
+            sys.setprofile(self._on_call)
         try:
             first = list(islice(source := iter(items), 1))
         finally:
@@ -181,7 +181,7 @@ class Listener:
         del first
         yield from source
 
-    def _hear(self, frame: FrameType, event: str, _argument: Any) -> None:
+    def _on_call(self, frame: FrameType, event: str, _argument: Any) -> None:
         if event != "call":
             return
         self._left -= 1

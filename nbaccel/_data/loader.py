@@ -92,8 +92,8 @@ def identity(loader: Any) -> object:
 
 def compare_datasets(loaders: Iterable[PreparedLoader], communicator: Communicator) -> None:
     """Every rank calls this. A pass in order cannot, since one rank may take it alone."""
-    landmarks = [loader._passes.reader.landmarks for loader in loaders]
-    divided.compare_datasets(landmarks, communicator, "prepare()")
+    fingerprints = [loader._passes.reader.fingerprint for loader in loaders]
+    divided.compare_datasets(fingerprints, communicator, "prepare()")
 
 
 def without_first(loader: PreparedLoader, steps: int) -> Iterable[Any]:

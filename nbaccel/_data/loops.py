@@ -96,6 +96,8 @@ class Loop:
 
 
 class Loops:
+    """One thread's passes over prepared loaders, running and lately ended."""
+
     def __init__(self) -> None:
         self.running: list[Loop] = []
         """In the order of their latest batches. One that `break` left stays while it is held."""
@@ -171,4 +173,5 @@ _thread = _PerThread()
 
 
 def here() -> Loops:
+    """The calling thread's record of its loops."""
     return _thread.loops

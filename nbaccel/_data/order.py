@@ -62,7 +62,7 @@ def shared(
     seed: int,
     communicator: Communicator,
     samples: int | None,
-    landmarks: dict[str, Any],
+    fingerprint: dict[str, Any],
 ) -> Iterator[Any]:
     """Rank 0's draw of `sampler`, over a dataset of `samples`."""
     mine, ranks = drawn(sampler, seed), communicator.topology.world_size
@@ -70,7 +70,7 @@ def shared(
     if ranks == 1 or kind is SequentialSampler:
         yield from mine
         return
-    divided.compare_datasets([landmarks], communicator, CALL)
+    divided.compare_datasets([fingerprint], communicator, CALL)
     # A sampler of the user's own may follow the training, so it is not read far ahead.
     count = ranks
     if kind in (*_FIXED, *_SHUFFLED_AT_ONCE):

@@ -73,10 +73,10 @@ class Reader:
         return self._divider is not None
 
     @cached_property
-    def landmarks(self) -> dict[str, Any]:
-        """Those of a dataset that must be the same on all ranks."""
+    def fingerprint(self) -> dict[str, Any]:
+        """What the ranks compare of the dataset. Empty if each may have its own."""
         dataset, is_shared = self.loader.dataset, self.rules.ranks > 1 and not self.streams
-        return divided.landmarks(dataset, length_of(dataset)) if is_shared else {}
+        return divided.fingerprint(dataset, length_of(dataset)) if is_shared else {}
 
     @property
     def interleaved(self) -> bool:
@@ -122,7 +122,7 @@ class Reader:
     def _indexed(self, start: Start) -> Iterator[tuple[Any, Step]]:
         sampler, samples = self._sampler(start), length_of(self.loader.dataset)
         if self._divider is None:
-            drawn = order.shared(sampler, start.seed, self.communicator, samples, self.landmarks)
+            drawn = order.shared(sampler, start.seed, self.communicator, samples, self.fingerprint)
         else:
             drawn = _lazily(lambda: order.drawn(sampler, start.seed))
         if self.loader.batch_sampler is None:
@@ -174,7 +174,7 @@ class Reader:
         in_workers = self._is_iterable and loader.num_workers > 0
         loaded = loader if in_workers else randomness.isolated(loader, start.seed)
         if self._may_be_divided and not in_workers:
-            loaded = divided.Listener().first_of(loaded)
+            loaded = divided.WorldSizeProbe().first_of(loaded)
         batches = (_counted(batch) for batch in loaded)
         if self.rules.split:
             batches = (Batch(data, size or rows.size_of(data)) for data, size in batches)
@@ -250,7 +250,7 @@ class Reader:
         changes.update({"batch_sampler" if is_batched else "sampler": sampler})
         changes.update({torch_compat.WORKER_ITERATOR: None}, in_order=True)
         if self._may_be_divided:
-            changes.update(worker_init_fn=divided.Listener(loader.worker_init_fn))
+            changes.update(worker_init_fn=divided.WorldSizeProbe(loader.worker_init_fn))
         if whole_batches:
             changes.update(dataset=tensors.WholeBatches(loader.dataset))
             changes.update(collate_fn=tensors.already_collated)

@@ -35,6 +35,8 @@ class IndivisibleError(ValueError):
 
 @dataclass(frozen=True)
 class Rules:
+    """The options that decide which of a loader's batches each rank gets."""
+
     ranks: int
     batch_size: int | None = None
     """The size of a full batch of the loader, if it has one."""

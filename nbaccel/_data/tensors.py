@@ -30,6 +30,7 @@ class WholeBatches:
 
 
 def suits(loader: DataLoader[Any]) -> bool:
+    """Whether indexing whole batches gives just what `loader` would collate row by row."""
     dataset: Any = loader.dataset
     while type(dataset) is Subset:
         dataset = dataset.dataset

@@ -33,7 +33,7 @@ class _Window:
 
 
 class Accumulation(Explained):
-    """What `Accelerator.gradient_state` is."""
+    """`Accelerator.gradient_state`: counts the batches of each update, which are its window."""
 
     def __init__(self, strategy: Strategy, plugin: GradientAccumulationPlugin) -> None:
         self._strategy = strategy
@@ -44,7 +44,7 @@ class Accumulation(Explained):
         self.sync_gradients = True
         """Whether the present batch ends its window."""
         self.step = 0
-        """What `Accelerator.step` is."""
+        """How many batches `accumulate` has counted since a loader last ended."""
         self._window = _Window()
         self._ends = EpochEnds()
         self._depth = 0

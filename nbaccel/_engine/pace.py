@@ -30,7 +30,7 @@ _IN_A_THREAD = (
 )
 
 
-class _Habit(enum.Enum):
+class _CallPattern(enum.Enum):
     """Where a scheduler has been called so far."""
 
     UNKNOWN = enum.auto()
@@ -58,7 +58,7 @@ class Pace:
     """How many the optimizer had made at the last call. The next two are as of then too."""
     _training_calls: int = 0
     _trained: dict[Loop, int] = field(default_factory=dict)
-    _habit: _Habit = _Habit.UNKNOWN
+    _pattern: _CallPattern = _CallPattern.UNKNOWN
     _only_calls: int = 0
     """How many loops in a row were left straight after their first call."""
     _has_followed: bool = False
@@ -83,49 +83,57 @@ class Pace:
         has_sat_out = updates > 1 or (batches > 1 and is_waiting and not is_inside)
         is_in_loop = bool(fed) and all(loop.running for loop in fed)
         if is_inside and here.current:
-            self._note(_Habit.NOW_AND_THEN if has_sat_out else _Habit.FOLLOWS, batches)
+            self._note(_CallPattern.NOW_AND_THEN if has_sat_out else _CallPattern.FOLLOWS, batches)
             return paced
-        if self._habit is _Habit.FOLLOWS and not has_sat_out:
+        if self._pattern is _CallPattern.FOLLOWS and not has_sat_out:
             if has_trained or here.current:
                 # Even in no loop: behind a prefetcher, or as `itertools.cycle` replays a pass.
                 self._has_followed |= has_trained and bool(fed) and trained.keys() >= set(fed)
                 self._doubt_first_call([loop for loop in fed if loop not in trained], paced)
                 return paced
-        elif is_in_loop and has_sat_out and self._habit is _Habit.NOW_AND_THEN:
-            self._note(_Habit.NOW_AND_THEN, batches)
+        elif is_in_loop and has_sat_out and self._pattern is _CallPattern.NOW_AND_THEN:
+            self._note(_CallPattern.NOW_AND_THEN, batches)
             return self.per_update
-        elif is_in_loop and (has_sat_out or (self._habit is _Habit.EPOCHS and not is_waiting)):
-            habit = _Habit.NOW_AND_THEN if has_sat_out else _Habit.FOLLOWS
-            self._if_it_goes_on(fed, habit, partial(make_up, self.per_update - 1))
+        elif is_in_loop and (
+            has_sat_out or (self._pattern is _CallPattern.EPOCHS and not is_waiting)
+        ):
+            pattern = _CallPattern.NOW_AND_THEN if has_sat_out else _CallPattern.FOLLOWS
+            self._if_it_goes_on(fed, pattern, partial(make_up, self.per_update - 1))
             return 1
         elif is_in_loop:
-            self._habit = _Habit.FOLLOWS
+            self._pattern = _CallPattern.FOLLOWS
             self._doubt_first_call(fed, paced)
             return paced
         elif fed:
-            self._note(_Habit.EPOCHS)
+            self._note(_CallPattern.EPOCHS)
         elif here.elsewhere and updates == 1 and self.per_update > 1:
             warn(_IN_A_THREAD.format(self.per_update))
         return min(paced, 1) if is_inside else int(bool(fed) or not is_skipped)
 
-    def _note(self, habit: _Habit, batches: int = 0) -> None:
-        if habit is self._habit is _Habit.NOW_AND_THEN and batches > 1 and self.per_update != 1:
+    def _note(self, pattern: _CallPattern, batches: int = 0) -> None:
+        if (
+            pattern is self._pattern is _CallPattern.NOW_AND_THEN
+            and batches > 1
+            and self.per_update != 1
+        ):
             warn(_NOW_AND_THEN.format(self.per_update))
-        if habit is _Habit.EPOCHS and self._only_calls:
+        if pattern is _CallPattern.EPOCHS and self._only_calls:
             warn(_ONLY_CALL)
-        self._habit, self._only_calls = habit, 0
+        self._pattern, self._only_calls = pattern, 0
 
-    def _if_it_goes_on(self, fed: list[Loop], habit: _Habit, make_up: Callable[[], None]) -> None:
+    def _if_it_goes_on(
+        self, fed: list[Loop], pattern: _CallPattern, make_up: Callable[[], None]
+    ) -> None:
         """Take this call for an epoch's, unless the loops of `fed` give another batch."""
 
         def look() -> None:
             for loop in fed:
                 loop.afterwards.pop(self, None)
             if all(loop.running for loop in fed):
-                self._habit = habit
+                self._pattern = pattern
                 make_up()
 
-        self._note(_Habit.EPOCHS)
+        self._note(_CallPattern.EPOCHS)
         if not any(loop.at_end for loop in fed):
             for loop in fed:
                 loop.afterwards[self] = look

@@ -38,6 +38,8 @@ def _role(value: Any) -> str | None:
 
 @dataclass
 class Preparer:
+    """Does the work of `Accelerator.prepare`, and records each result in `registry`."""
+
     training: TrainingState
     registry: PreparedRegistry
     loading: DataLoaderConfiguration

@@ -42,6 +42,8 @@ def _distinct(parameters: Iterable[Tensor]) -> list[Tensor]:
 
 
 class Updates:
+    """Reduces, unscales, applies and clears the gradients of the prepared optimizers."""
+
     def __init__(self, strategy: Strategy) -> None:
         self._strategy = strategy
         self.models: list[nn.Module] = []
@@ -98,7 +100,7 @@ class Updates:
     def step(self, slot: Slot, closure: Callable[[], Any] | None) -> Any:
         if not slot.has_stepped:
             slot.has_stepped = True
-            self._warn_of_strays(slot)
+            self._warn_of_unprepared(slot)
         if closure is None:
             self.finish(slot)
         try:
@@ -111,15 +113,15 @@ class Updates:
                 self._update_scale()
         return result
 
-    def _warn_of_strays(self, slot: Slot) -> None:
+    def _warn_of_unprepared(self, slot: Slot) -> None:
         kind = self._strategy.distributed_type(self._strategy.communicator)
         if kind not in _REPLICATED or not self.models:
             return
         known = {id(parameter) for model in self.models for parameter in model.parameters()}
-        if strays := [p for p in slot.parameters() if p.grad is not None and id(p) not in known]:
+        if others := [p for p in slot.parameters() if p.grad is not None and id(p) not in known]:
             warnings.warn(
-                f"The optimizer trains {len(strays)} parameter(s) of no prepared model, the first "
-                f"of shape {tuple(strays[0].shape)}. Their gradients are not averaged, so the "
+                f"The optimizer trains {len(others)} parameter(s) of no prepared model, the first "
+                f"of shape {tuple(others[0].shape)}. Their gradients are not averaged, so the "
                 "ranks drift apart. Make them attributes of a module, and prepare that.",
                 stacklevel=4,
             )

@@ -27,7 +27,7 @@ _LENGTH = 8
 
 
 class Communicator(ABC):
-    """One rank's line to the others.
+    """Makes this rank's collective calls, whatever the back end.
 
     The tensor primitives trust that every rank passes the same shape and dtype. `exchange` is how
     callers make sure of it. They take tensors on any device and leave their arguments unchanged.

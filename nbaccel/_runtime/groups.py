@@ -172,7 +172,7 @@ def backend_for(device: torch.device) -> str:
 
 
 def store(name: str) -> Store:
-    """A corner of the store on which the ranks of the default group met."""
+    """The default group's store, with `name` as the prefix of each key."""
     return PrefixStore(name, torch_compat.store_of(torch_compat.default_group()))
 
 

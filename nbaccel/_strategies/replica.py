@@ -37,7 +37,7 @@ def replicated_models() -> list[nn.Module]:
     return [replica.model for replica in list(_newest.values())]
 
 
-class _Entrance(nn.Module):
+class _MethodRunner(nn.Module):
     """What DDP wraps, so that it can run any of the model's methods."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -146,7 +146,7 @@ class Replica(Route):
         with warnings.catch_warnings():
             # Its successor is not in every torch that we run on, and means something else.
             warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
-            self.ddp = DistributedDataParallel(_Entrance(self.model), **arguments)
+            self.ddp = DistributedDataParallel(_MethodRunner(self.model), **arguments)
         hooks.register(self.ddp, self._options)
         self._accumulators = [get_gradient_edge(parameter).node for parameter in self._tracked]
         self._is_first_update = True

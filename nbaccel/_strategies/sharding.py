@@ -21,6 +21,8 @@ from nbaccel.errors import ConfigError
 
 
 class Sharding(Strategy):
+    """The base of FSDP, the mesh and DeepSpeed, whose ranks each hold a part of the state."""
+
     name: str
     is_sharded = True
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from nbaccel._bigmodel.installing import home_of, is_composite, parts_of
+from nbaccel._bigmodel.installing import backing_of, is_composite, parts_of
 from nbaccel._bigmodel.streaming import StreamedTensor
 from nbaccel._runtime import wrappers
 from nbaccel._strategies.shards import Index, Stored, is_dtensor
@@ -36,7 +36,7 @@ class ModelState:
                 state[key] = state[first.setdefault(id(value), key)]
             elif is_quantized(value) and state.pop(key, None) is not None:
                 for name, part in _plain_parts(key, value):
-                    state[name] = part.home.read() if isinstance(part, StreamedTensor) else part
+                    state[name] = part.backing.read() if isinstance(part, StreamedTensor) else part
         return state
 
     def _live(self) -> dict[str, Tensor]:
@@ -59,7 +59,7 @@ class ModelState:
         for key, value in saved.items():
             if not isinstance(value, Stored):
                 continue
-            if key in live and home_of(live[key]) and _is_current(live[key], value):
+            if key in live and backing_of(live[key]) and _is_current(live[key], value):
                 del state[key]  # Writing to a mapped file's pages would bring them into memory.
             elif key in live and key not in targets:
                 state.pop(key).copy_to(live[key])  # a part of a quantised weight
@@ -94,7 +94,7 @@ def _is_current(offloaded: Tensor, value: Stored) -> bool:
 
 
 def _holds(offloaded: Tensor, value: Stored) -> bool:
-    held = offloaded.home.read() if isinstance(offloaded, StreamedTensor) else offloaded
+    held = offloaded.backing.read() if isinstance(offloaded, StreamedTensor) else offloaded
     return torch.equal(held.to(offloaded.dtype), value.view().to(offloaded.dtype))
 
 

@@ -11,7 +11,7 @@ from nbaccel._runtime.topology import name_ranks
 from nbaccel._timing.stopwatch import Timing
 from nbaccel.errors import NbaccelError
 
-_WORTH_A_WORD = 0.2
+_BOTTLENECK_SHARE = 0.2
 """The share of a rank's time from which a loss is called the bottleneck."""
 _SHORTEST = 0.5
 _COLUMNS = ("rank", "seconds", "loading", "computing", "waiting", "samples/s", "peak memory")
@@ -125,7 +125,7 @@ def _bottleneck(rows: Sequence[RankTime]) -> str | None:
         max(row.waiting for row in rows) - slowest.waiting,
     )
     exchanging = min(row.waiting for row in rows)
-    if (worst := max(loading, lag, exchanging)) < _WORTH_A_WORD:
+    if (worst := max(loading, lag, exchanging)) < _BOTTLENECK_SHARE:
         return None
     if worst == loading:
         slow = [row.rank for row in rows if row.loading > loading / 2]

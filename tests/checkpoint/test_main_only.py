@@ -251,7 +251,7 @@ UNSEEN = """
 import logging, pathlib
 from nbaccel._attendance import rendezvous
 logging.basicConfig(filename="log")
-rendezvous._SILENCE = 1
+rendezvous._WARN_AFTER = 1
 main and accelerator.save_state("no group")
 while not pathlib.Path("log").read_text():
     time.sleep(0.05)

@@ -21,9 +21,9 @@ class Block(nn.Module):
         return self.down(heads.transpose(1, 2).flatten(2))
 
 def on_mesh(broken=None, **sizes):
-    from nbaccel._strategies.mesh import rehearsal
+    from nbaccel._strategies.mesh import validation
     if "GPU_SIM_DEVICES" in os.environ:  # Its kernels compute nothing that could be compared.
-        rehearsal._any_differs = rehearsal.require_same_inputs = lambda *_: False
+        validation._any_differs = validation.require_same_inputs = lambda *_: False
         torch.backends.cuda.enable_mem_efficient_sdp(False)
     plan = {"*.up": "colwise", "*.down": "rowwise"}
     accelerator = Accelerator(parallelism_config=ParallelismConfig(tp_plan=plan, **sizes))

@@ -30,7 +30,7 @@ def recompute(blocks: Sequence[nn.Module]) -> None:
     inner = {module for block in blocks for module in block.modules() if module is not block}
     for block in blocks:
         if block not in inner:
-            _around_forward(block, _recomputed)
+            _wrap_forward(block, _recomputed)
 
 
 def offload(model: nn.Module, device: torch.device) -> None:
@@ -38,7 +38,7 @@ def offload(model: nn.Module, device: torch.device) -> None:
         with torch.autograd.graph.save_on_cpu(device.type != "cpu", device.type):
             return forward(*args, **kwargs)
 
-    _around_forward(model, on_host)
+    _wrap_forward(model, on_host)
 
 
 def _recomputed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -48,7 +48,7 @@ def _recomputed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
 
 
-def _around_forward(module: nn.Module, around: Callable[..., Any]) -> None:
+def _wrap_forward(module: nn.Module, around: Callable[..., Any]) -> None:
     vars(module)["forward"] = functools.wraps(module.forward)(
         functools.partial(around, module.forward)
     )

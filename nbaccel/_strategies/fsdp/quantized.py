@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nbaccel._bigmodel.installing import home_of, is_composite, parts_of
+from nbaccel._bigmodel.installing import backing_of, is_composite, parts_of
 from nbaccel._bigmodel.quantizing import QuantizedLinear
 from nbaccel._bigmodel.weights import Weight, list_weights
 from nbaccel._runtime import torch_compat
@@ -64,7 +64,7 @@ def _problem(weight: Weight, device: torch.device) -> str | None:
         return "only the frozen, untied weight of a linear layer can be"
     if _is_of_bitsandbytes(tensor):
         return None if hasattr(tensor, "quant_state") else "of bitsandbytes, use load_in_4bit"
-    if home_of(tensor) or any(map(is_composite, parts_of(tensor).values())):
+    if backing_of(tensor) or any(map(is_composite, parts_of(tensor).values())):
         return "it is offloaded, or not made of plain tensors"
     if "Int4" in type(tensor).__name__ and tensor.device.type != device.type:
         return f"its layout is for the {tensor.device.type}. Load it onto {device}"

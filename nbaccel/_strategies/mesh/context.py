@@ -53,7 +53,7 @@ class Sequences:
             self._is_in_a_model = before
 
     def show(self, length: int | None, *, divided: bool) -> None:
-        """Give the buffers their sequences, or that `length` from the middle of them."""
+        """Set each buffer to its sequence, or to `length` entries from its middle, whole or cut."""
         for buffer, dim, values in self.wholes:
             if length is not None:
                 values = values.narrow(dim, (values.shape[dim] - length) // 2, length).contiguous()

@@ -36,7 +36,7 @@ def _run(name: str, tensor: Tensor, group: Group, size: int) -> Tensor:
         return joined(tensor, size, group)
     if name == "split":
         return tensor.narrow(-1, *span(size, group)).contiguous()
-    if name == "trade":
+    if name == "all_to_all":
         dist.all_to_all_single(
             theirs := tensor.new_empty(tensor.shape), tensor.contiguous(), group=group
         )
@@ -84,6 +84,6 @@ def split(tensor: Tensor, group: Group) -> Tensor:
 
 
 def all_to_all(tensor: Tensor, cut: int, join: int, group: Group) -> Tensor:
-    """Trade parts, so that the dimension `cut` is divided among the ranks and `join` is whole."""
+    """Exchange parts, so that dimension `cut` is divided among the ranks and `join` is whole."""
     mine = torch.stack(tensor.chunk(dist.get_world_size(group), cut))
-    return torch.cat(_paired(mine, "trade", "trade", group).unbind(), join)
+    return torch.cat(_paired(mine, "all_to_all", "all_to_all", group).unbind(), join)

@@ -34,7 +34,7 @@ class Links:
             return NOTHING
         calls, specs = self._read_header() if receive else ([], [])
         tensors = {spec.key: self._empty(spec) for spec in specs}
-        self._trade(self._me - 1, gradients, list(tensors.values()))
+        self._send_and_receive(self._me - 1, gradients, list(tensors.values()))
         for spec in specs:
             tensors[spec.key].requires_grad_(spec.requires_grad)
         return Message(calls, tensors)
@@ -47,7 +47,7 @@ class Links:
             specs = [Spec(tensor, key) for key, tensor in message.tensors.items()]
             self._write_header((message.calls, specs))
         gradients = [self._empty(output) for output in outputs]
-        self._trade(self._me + 1, list((message or NOTHING).tensors.values()), gradients)
+        self._send_and_receive(self._me + 1, list((message or NOTHING).tensors.values()), gradients)
         return gradients
 
     def from_last(self, output: Any) -> Any:
@@ -68,7 +68,9 @@ class Links:
     def _empty(self, like: Any) -> Tensor:
         return torch.empty(like.shape, dtype=like.dtype, device=self._stages.device)
 
-    def _trade(self, peer: int, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> None:
+    def _send_and_receive(
+        self, peer: int, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]
+    ) -> None:
         group, device = self._stages.on_device, self._stages.device
         sends = [(dist.isend, tensor.detach().to(device).contiguous()) for tensor in outgoing]
         calls = [

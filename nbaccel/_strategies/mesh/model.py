@@ -20,7 +20,7 @@ from nbaccel._strategies.absent import Absent
 from nbaccel._strategies.fsdp import blocks
 from nbaccel._strategies.fsdp.filling import Filler
 from nbaccel._strategies.fsdp.plugin import Options
-from nbaccel._strategies.mesh import context, plans, rehearsal, tensor
+from nbaccel._strategies.mesh import context, plans, tensor, validation
 from nbaccel._strategies.mesh.pipeline import Pipeline
 from nbaccel._strategies.mesh.stages import Split
 from nbaccel._strategies.shards import local
@@ -64,12 +64,14 @@ class Divider(Filler):
         return values if self.tensor is None else self.tensor.part_of(weight, values)
 
     def _await_values(self) -> None:
-        """`OnMesh` asks for them, ahead of the model's hooks, which stages reach one by one."""
+        """Adds no hook for empty weights: stages reach hooks one by one, so `OnMesh` checks."""
         if isinstance(self.model, FSDPModule):
             torch_compat.apply_to_tensors(self.model, lambda tensor: tensor)
 
 
 class OnMesh:
+    """A model that is divided over a mesh. Its calls go through here, and are checked at first."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -142,12 +144,12 @@ class OnMesh:
         divider, call = self._divider, functools.partial(self._run, args, kwargs)
         if not self._is_checked:
             divider.refuse_empty()
-            rehearsal.require_same_inputs((args, kwargs), self.mesh)
+            validation.require_same_inputs((args, kwargs), self.mesh)
             if divider.tensor and divider.is_own_plan and divider.tensor.can_run_whole:
-                rehearsal.check_plan(self.model, call, divider.tensor, self.mesh)
+                validation.check_plan(self.model, call, divider.tensor, self.mesh)
             self._is_checked = True
         if self.sequences and self.sequences.is_divided and not self._are_sequences_checked:
-            rehearsal.check_sequences(self.model, call, (args, kwargs), self.sequences, self.mesh)
+            validation.check_sequences(self.model, call, (args, kwargs), self.sequences, self.mesh)
             self._are_sequences_checked = True
 
     def train(

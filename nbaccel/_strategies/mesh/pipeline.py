@@ -51,6 +51,8 @@ def _rows(inputs: Any) -> int:
 
 
 class Pipeline:
+    """Runs this rank's stage of one model, and passes microbatches to and from its neighbours."""
+
     def __init__(self, model: nn.Module, split: Split, mesh: Mesh, reshards: bool) -> None:
         self._model, self._mesh, self._device = model, mesh, mesh.communicator.device
         self._stage = Stage(model, split, mesh.place.pp, mesh.shape.pp, self._device)

@@ -162,5 +162,5 @@ def _is_theirs(value: Any) -> bool:
 
 @torch.no_grad()
 def whole(weight: Tensor) -> Tensor:
-    """One that transformers has divided, for as long as it takes to divide it anew."""
+    """`weight` gathered, if transformers has divided it, so that it can be divided anew."""
     return weight.full_tensor() if is_dtensor(weight) else weight
