@@ -148,7 +148,7 @@ def _refuse_other_platforms(words: Mapping[str, str]) -> None:
 
 def _refuse_missing_features(found: Mapping[str, Any]) -> None:
     kind = found.get("distributed_type")
-    start_each = "nbaccel starts nothing on other machines; run `nbaccel launch` on each, or srun."
+    start_each = "Run `nbaccel launch` on each machine or under srun, or use on= in a notebook."
     if found.get("mpirun_config", {}).get("mpirun_hostfile"):
         raise Invalid(f"mpirun_config: mpirun_hostfile is not supported. {start_each}")
     if found.get("tpu_use_cluster") or found.get("tpu_cluster"):

@@ -42,9 +42,12 @@ def with_entries(mapping: Mapping[Any, Any], entries: dict[Any, Any]) -> Any:
         return entries
     if not isinstance(mapping, MutableMapping):
         return type(mapping)(entries)  # type: ignore[call-arg]
-    result = _separate_copy(mapping)
+    before, result = dict(mapping), _separate_copy(mapping)
     for key, item in entries.items():
         result[key] = item
+    if any(item is not before[key] and item is mapping[key] for key, item in entries.items()):
+        mapping.update(before)  # The copy keeps its entries where the original does.
+        return type(mapping)(entries)  # type: ignore[call-arg]
     return result
 
 

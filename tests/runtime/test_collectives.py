@@ -1,5 +1,5 @@
 import random
-from collections import OrderedDict, namedtuple
+from collections import OrderedDict, UserDict, namedtuple
 from collections.abc import MutableMapping
 from dataclasses import dataclass
 
@@ -206,3 +206,13 @@ def test_a_mapping_that_keeps_its_entries_in_a_dict_of_its_own_is_not_changed():
     given = Metrics(loss=torch.tensor(1.0))
     result = reduce(given, scale=2)
     assert (type(result), result["loss"], given["loss"]) == (Metrics, 2, 1)
+
+
+def test_a_mapping_whose_copies_share_their_entries_is_left_as_it_was():
+    class Shared(UserDict):
+        def __copy__(self):
+            (twin := Shared()).data = self.data
+            return twin
+
+    given = Shared(loss=torch.tensor(1.0))
+    assert (reduce(given, scale=2)["loss"], given["loss"]) == (2, 1)
