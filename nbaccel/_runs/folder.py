@@ -1,4 +1,4 @@
-"""A run's folder: its name, its description and its status. docs/background.md has the format."""
+"""A run's folder: its name, its description and its status. docs/formats.md has the format."""
 
 import hashlib
 import json
