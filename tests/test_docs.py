@@ -24,14 +24,25 @@ def test_the_examples_run_in_order(new_kernel, tmp_path, page):
         assert "UsageError" not in kernel.run(example).stream("stderr")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).replace(" ", "-").lower() for heading in headings}
 
 
-def test_the_readme_lists_every_page():
-    assert [p.name for p in PAGES[1:] if f"(docs/{p.name})" not in PAGES[0].read_text()] == []
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_to_files_and_headings(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
+
+
+def test_the_index_lists_every_page_and_notebook():
+    index = ROOT / "docs" / "README.md"
+    pages = [page.name for page in PAGES if page.name != index.name]
+    notebooks = [f"../notebooks/{path.name}" for path in ROOT.glob("notebooks/*.ipynb")]
+    assert [link for link in pages + notebooks if f"({link})" not in index.read_text()] == []
 
 
 def test_the_reference_is_what_the_code_says():
