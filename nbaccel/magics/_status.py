@@ -49,7 +49,7 @@ def heading(session: Session) -> str:
     plan = session.plan
     count = f"{plan.ranks} rank{'s' * (plan.ranks > 1)}"
     kept = "" if session.name is None else f", kept as {session.name!r}"
-    return f"{count} on {plan.where}, mixed precision {plan.settings.mixed_precision}{kept}."
+    return f"{count} on {plan.where}, {plan.settings.mixed_precision} mixed precision{kept}."
 
 
 def of(session: Session | None) -> Status:

@@ -105,13 +105,14 @@ class Form:
         for box in self._gpus:
             box.observe(self._gpus_changed, "value")
         no_gpus = [widgets.HTML(quiet("None were found."))]
+        hint = widgets.HTML(quiet("Parallelism, in ranks. 1 is off."), layout={"margin": "2px 8px"})
         self.rows = [
             self._processes,
             _row("GPUs", *(self._gpus or no_gpus)),
             self._precision.box,
             self._steps,
             self._strategy.box,
-            widgets.HBox([*self._sizes.values()], layout={"flex_flow": "row wrap"}),
+            widgets.HBox([*self._sizes.values(), hint], layout={"flex_flow": "row wrap"}),
         ]
 
     @property
