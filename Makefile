@@ -3,15 +3,21 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+# Python compiles the modules that are used, once. pip would compile all, which takes minutes.
+unexport PYTHONDONTWRITEBYTECODE
+INSTALL := $(BIN)/pip install --quiet --no-compile '$(TORCH)'
+# JupyterLab brings this optional checker of addresses. It adds 1.5 s to each import of nbformat.
+UNINSTALL := $(BIN)/pip uninstall --quiet --quiet --yes rfc3987-syntax
+# Many tests wait for a timeout, so two cores keep four workers busy.
+PYTEST := $(BIN)/pytest -n 4 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: demo test lab check integration soak bench gpu gpu-sim
+.PHONY: demo test lab check integration colab environments soak bench gpu gpu-sim
 
 demo: $(READY)  ## Run the quickstart notebook in a real kernel, and show its output
 	$(BIN)/python -m tests.support.notebooks notebooks/quickstart.ipynb
 
-test: $(READY)  ## Compiles first: where Python writes no bytecode, each process would do it again
-	$(BIN)/python -m compileall -q nbaccel
-	$(BIN)/pytest -n 3 --dist loadgroup $(ARGS)
+test: $(READY)
+	$(PYTEST) $(ARGS)
 
 lab: $(READY)
 	$(BIN)/jupyter lab notebooks
@@ -22,12 +28,16 @@ check: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-integration: $(VENV)/.integration  ## Needs Chromium, SLURM, OpenSSH and micromamba: see .ci/run
+integration: environments  ## Needs Chromium, SLURM, OpenSSH and micromamba: see .ci/run
+	$(PYTEST) -m integration $(ARGS)
+
+colab: environments  ## The magics and their output, in kernels with Colab's Jupyter libraries
+	NBACCEL_TEST_KERNEL_PYTHON=$(CURDIR)/.venv-xla/bin/python \
+		$(BIN)/pytest tests/magics tests/display -m 'kernel and not integration' $(ARGS)
+
+environments: $(VENV)/.integration
 	.ci/xla-env
 	PIP=$(BIN)/pip .ci/sagemaker-env
-	$(BIN)/pytest -n 2 --dist loadgroup -m integration $(ARGS)
-	NBACCEL_TEST_KERNEL_PYTHON=$(CURDIR)/.venv-xla/bin/python \
-		$(BIN)/pytest -n 2 --dist loadgroup tests/magics tests/display -m 'not integration'
 
 soak: $(READY)
 	NBACCEL_SOAK_ROUNDS=500 $(BIN)/pytest -s -m integration --timeout 3600 \
@@ -49,10 +59,13 @@ gpu-sim:  ## Needs g++ and 7 GB: see tests/gpu/simulator
 
 $(READY): pyproject.toml requirements-dev.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet '$(TORCH)'
-	$(BIN)/pip install --quiet '$(TORCH)' -r requirements-dev.txt --editable .
+	$(INSTALL)
+	$(INSTALL) -r requirements-dev.txt --editable .
+	$(UNINSTALL)
+	$(BIN)/python -c 'import torch._dynamo'  # or all of pytest's workers would compile it at once
 	touch $@
 
 $(VENV)/.integration $(VENV)/.bench: $(VENV)/.%: requirements-%.txt $(READY)
-	$(BIN)/pip install --quiet '$(TORCH)' -r $<
+	$(INSTALL) -r $<
+	$(UNINSTALL)
 	touch $@

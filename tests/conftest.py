@@ -18,6 +18,10 @@ os.environ["XDG_STATE_HOME"] = _config_home.name
 os.environ.pop("NBACCEL_RUNS_DIR", None)
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer
+os.environ["IPYTHONDIR"] = _config_home.name  # nor do kernels share a history
+# A thread that spins while it waits takes a core from the tests beside it.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+os.environ["OPENBLAS_THREAD_TIMEOUT"] = "4"
 
 
 # The files of each of these folders share a kernel, so they run in order in one process.
@@ -39,12 +43,22 @@ def pytest_collection():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    if not config.pluginmanager.hasplugin("xdist"):
-        return
     for item in items:
-        folder = item.path.parent.name
-        group = folder if folder in _SHARING else f"{folder}.{item.path.stem}"
-        item.add_marker(pytest.mark.xdist_group(group))
+        if any(name.endswith("kernel") for name in item.fixturenames):
+            item.add_marker("kernel")
+    if not hasattr(config, "workerinput"):
+        return
+    long = set(_SHARING)
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(_group(item)))
+        if item.get_closest_marker("integration"):
+            long.add(_group(item))
+    items.sort(key=lambda item: _group(item) not in long)  # so that the workers end together
+
+
+def _group(item):
+    folder = item.path.parent.name
+    return folder if folder in _SHARING else f"{folder}.{item.path.stem}"
 
 
 def pytest_runtest_setup(item):
