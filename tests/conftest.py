@@ -75,6 +75,18 @@ def pytest_sessionfinish():
     end_agents(os.path.join(_config_home.name, "nbaccel", "runs"))
 
 
+@pytest.fixture(scope="module", autouse=True)
+def without_other_test_files(request):
+    """A launch looks for changes in each of the user's modules, and pytest imports every file."""
+    from nbaccel._serialization import inventory
+
+    own = inventory.take().own
+    others = [name for name in own if ".test_" in name and name != request.module.__name__]
+    hidden = {name: own.pop(name) for name in others}
+    yield
+    own.update(hidden)
+
+
 @pytest.fixture(scope="module")
 def kernel(tmp_path_factory):
     """One real kernel for a test file: starting one and importing torch takes seconds."""

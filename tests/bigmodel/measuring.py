@@ -9,6 +9,8 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+_PRODUCTS = torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default
+
 
 def peak_bytes(run):
     """By the allocator's own record, which estimates do not use."""
@@ -39,7 +41,11 @@ class LiveTensors(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if DTensor in types:
             return NotImplemented  # Its operations on the local shards come here next.
-        result = func(*args, **(kwargs or {}))
+        if func in _PRODUCTS and args[0].dtype is torch.bfloat16:
+            # A CPU without bf16 is far faster in fp32. These copies are not counted.
+            result = func(*(each.float() for each in args), **(kwargs or {})).bfloat16()
+        else:
+            result = func(*args, **(kwargs or {}))
         for tensor in tree_leaves(result):
             is_plain = type(tensor) is torch.Tensor and tensor.is_cpu
             if is_plain and id(storage := tensor.untyped_storage()) not in self.storages:

@@ -37,6 +37,7 @@ def _become_command(arguments, folder, log, environment, ignored):
     with open(log, "a") as stream:
         os.dup2(stream.fileno(), 1)
         os.dup2(stream.fileno(), 2)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # pytest itself may run under nohup
     for number in ignored:
         signal.signal(number, signal.SIG_IGN)
     from nbaccel._cli.main import main
