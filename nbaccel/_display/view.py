@@ -80,7 +80,9 @@ class View:
                     self._anchor(rank, event.key, partial(self._live.place_bar, event.key))
             case Metrics():
                 if self._live.update_charts(rank, event):
-                    self._anchor(rank, "charts", self._live.place_charts)
+                    # Points wait in batches, so their place among the lines differs by rank.
+                    # Matching the ranks' anchors would then split lines that all have printed.
+                    self._anchor(rank, ("charts", rank), self._live.place_charts)
 
     def tick(self) -> None:
         """Draw what is due."""

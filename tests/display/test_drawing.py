@@ -225,6 +225,16 @@ def log_cell(records, *batches):
     return [each.tolist() for each in history()["loss"]]
 
 
+@pytest.mark.parametrize("order", ["1010", "1100", "0101", "0110"])
+def test_points_that_overtake_a_line_on_one_rank_do_not_split_it(order, capsys):
+    points, line = Metrics("a", {"x": ([0], [1])}), events.Output("stdout", "all say\n")
+    view, sent = View([0, 1], is_replay=True), [[points, line], [line, points]]
+    for rank in map(int, order):
+        view.handle(rank, sent[rank].pop(0))
+    view.close()
+    assert [each for each in capsys.readouterr().out.splitlines() if "say" in each] == ["all say"]
+
+
 def test_a_rank_joins_the_run_that_another_began_alone(shown):
     records = {}
     log_cell(records, (0, "a0", [0, 1], [1, 2]))
