@@ -12,7 +12,8 @@ from nbaccel._runtime import sources
 
 _HARMLESS = ("IPython", "ipykernel", "debugpy", "_pydev", "pydevd", "tqdm", "nbaccel")
 """Whose threads change none of the user's values."""
-_WRAPPERS = ("threading", "decorator")
+_WRAPPERS = ("threading", "decorator", "ipykernel.ipkernel")
+"""Which only begin a thread. Late releases of ipykernel 6 wrap every thread's `run`."""
 
 
 class Activity:
