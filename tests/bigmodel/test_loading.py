@@ -255,6 +255,8 @@ def test_a_missing_shard_is_named(resident, tmp_path):
     ],
 )
 def test_a_bad_argument_is_refused_before_anything_is_loaded(file, options, message):
+    if options.get("quantization") == "int8":
+        pytest.importorskip("torchao", minversion="0.18")  # An older one is refused first.
     model = empty()
     with pytest.raises(ConfigError, match=message):
         load_checkpoint_and_dispatch(model, file, **options)

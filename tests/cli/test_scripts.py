@@ -66,6 +66,7 @@ def test_a_late_thread_is_no_deadlock_and_groups_end_after_the_scripts_exit_hand
         """,
     )
     output = shell.run("launch --cpu --num_processes 2 slow.py")
+    output = re.sub(r"\[Gloo\] Rank \d is connected to .*\n", "", output)  # before torch 2.11
     assert sorted(output.splitlines()) == ["last True"] * 2 + ["own True"] * 2
 
 

@@ -26,6 +26,13 @@ from tests.engine.support import Net, loader_of, mse, on_ranks, sgd
 
 ROOT = Path(accelerate.__file__).parent
 ADVICE = re.compile(r"has no '\w+', which is Accelerate's\. \S")
+# We follow Accelerate 1.16, which Python 3.10 cannot install. It has dropped these.
+IS_OLDER = Version(accelerate.__version__) < Version("1.16")
+DROPPED = """
+    build_pipeline find_pippy_batch_size generate_device_map pippy_forward prepare_pippy
+    is_msamp_available is_pippy_available is_weights_only_available
+    MITA_PROFILING_AVAILABLE_PYTORCH_VERSION XPU_PROFILING_AVAILABLE_PYTORCH_VERSION
+"""
 
 
 def public_names(file):
@@ -38,6 +45,7 @@ def public_names(file):
             names.add(each.name)
         elif isinstance(each, ast.ImportFrom) and file.stem == "__init__":
             names.update(alias.asname or alias.name for alias in each.names)
+    names -= set(DROPPED.split() if IS_OLDER else ())
     return sorted(name for name in names if not name.startswith("_"))
 
 
@@ -167,7 +175,8 @@ def loop(library):
     for options in {}, {"split_batches": True}, {"num_processes": 1, "process_index": 0}:
         seen.append(list(loading.prepare_data_loader(loader_of(9, 2), **options)))
     torch.manual_seed(accelerator.process_index)
-    library.utils.synchronize_rng_state("torch")
+    takes_text = library is nbaccel or not IS_OLDER
+    library.utils.synchronize_rng_state("torch" if takes_text else library.utils.RNGType.TORCH)
     seen.append(torch.rand(2))
 
     class Tracker(library.tracking.GeneralTracker):
@@ -301,7 +310,7 @@ def test_the_environment_is_put_back_after_an_error(module, monkeypatch):
     assert dict(os.environ) == before
 
 
-@pytest.mark.parametrize("module", [accelerate.logging, nbaccel.logging])
+@pytest.mark.parametrize("module", [nbaccel.logging] + [accelerate.logging] * (not IS_OLDER))
 def test_the_verbosity_can_be_set(module):
     module.set_verbosity_error()
     assert module.get_verbosity() == 40
