@@ -54,7 +54,7 @@ def root(tmp_path):
 @pytest.fixture
 def kernel(folders_kernel, root):  # noqa: F811
     """In a folder of the test's own, with no runs and no ranks."""
-    folders_kernel.run("%nbaccel stop\n%reset -f\n" + FIRST_CELL)
+    folders_kernel.run("%nbaccel stop" + preamble.RESET + FIRST_CELL)
     folders_kernel.run(
         f"os.chdir({str(root.parent)!r}); os.environ['NBACCEL_RUNS_DIR'] = {str(root)!r}"
     )

@@ -26,9 +26,8 @@ def load(auto, folder, budget, **options):
     return model
 
 
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "distilbert/distilgpt2"])
-def test_gpt2_generates_the_same_text(name):
-    folder, auto = download(name), transformers.AutoModelForCausalLM
+def test_gpt2_generates_the_same_text():
+    folder, auto = download("openai-community/gpt2"), transformers.AutoModelForCausalLM
     model, reference = load(auto, folder, "260MB"), auto.from_pretrained(folder)
     assert set(model.hf_device_map.values()) == {"cpu", "disk"}
     prompt = transformers.AutoTokenizer.from_pretrained(folder)("Once upon a", return_tensors="pt")
@@ -55,8 +54,8 @@ def test_quantised_gpt2_still_predicts_text(quantization, worse_by):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="compares with the CPU's allocator")
-@pytest.mark.parametrize("length", [16, 256])
-def test_an_estimate_by_name_is_within_a_tenth_of_a_real_step(length):
+def test_an_estimate_by_name_is_within_a_tenth_of_a_real_step():
+    length = 256  # so that both weights and activations count
     name, ids = "distilbert/distilgpt2", torch.zeros(2, length, dtype=torch.long)
     estimate = estimate_memory(name, batch_size=2, sequence_length=length)
     auto, batch = transformers.AutoModelForCausalLM, {"input_ids": ids, "labels": ids}

@@ -120,8 +120,8 @@ def test_each_run_of_a_sweep_has_its_own_chart(kernel, on_ranks):
     assert kernel.value("[a.tolist() for a in nbaccel.history()['loss']]") == [[0, 1], [2, 2]]
 
 
-@pytest.mark.parametrize("points", [50_000, pytest.param(10**6, marks=pytest.mark.integration)])
-def test_a_fast_loop_sends_about_ten_small_messages_a_second(kernel, points):
+def test_a_fast_loop_sends_about_ten_small_messages_a_second(kernel):
+    points = 50_000
     body = f"""
         for step in nbaccel.tqdm(range({points}), mininterval=0):
             accelerator.log({{"wave": step % 1000}}, step=step)

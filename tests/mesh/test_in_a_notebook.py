@@ -8,9 +8,8 @@ pytestmark = pytest.mark.integration
 
 
 @pytest.mark.parametrize("size", ["pp_size", "tp_size"])
-def test_a_model_of_the_kernels_trains_over_cells_and_is_pulled_whole(new_kernel, size):
-    kernel = new_kernel(NBACCEL_CPU="1")
-    kernel.run("%load_ext nbaccel\n" + preamble.IMPORTS)
+def test_a_model_of_the_kernels_trains_over_cells_and_is_pulled_whole(kernel, size):
+    kernel.run("%load_ext nbaccel\n%nbaccel stop\n%reset -f\n" + preamble.IMPORTS)
     kernel.run(f"""
         import copy
         def step(model, optimizer, backward):

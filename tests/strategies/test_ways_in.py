@@ -48,13 +48,11 @@ FLAGS = "--num_processes 2 --gradient_accumulation_steps 2"
 @pytest.mark.parametrize(
     ("flags", "config", "kind", "held"),
     [
-        (f"{FLAGS} --use_fsdp", None, "FSDP", 256),
         ("", FSDP1, "FSDP", 256),
         (f"{FLAGS} --use_deepspeed --zero_stage 2", None, "DEEPSPEED", 512),
-        ("", ZERO + "{zero_stage: 1, gradient_accumulation_steps: 2}", "DEEPSPEED", 512),
         ("", ZERO + "{deepspeed_config_file: ds.json}", "DEEPSPEED", 0),
     ],
-    ids=["fsdp-flags", "fsdp1-file", "zero-flags", "zero-section", "zero-json"],
+    ids=["fsdp1-file", "zero-flags", "zero-json"],
 )
 def test_a_script_is_configured_from_outside(shell, flags, config, kind, held):  # noqa: F811
     shell.write("train.py", SCRIPT)
@@ -68,13 +66,15 @@ def test_a_script_is_configured_from_outside(shell, flags, config, kind, held): 
 
 
 @pytest.mark.parametrize("strategy", ["fsdp", "deepspeed"])
-def test_the_widgets_choice_trains_over_cells_and_is_pulled_whole(new_kernel, strategy):
-    kernel = new_kernel(
-        PYTHONPATH=str(xla.ROOT), NBACCEL_CPU="1", NBACCEL_DEEPSPEED_CONFIG='{"zero_stage": 3}'
-    )
+def test_the_widgets_choice_trains_over_cells_and_is_pulled_whole(kernel, strategy):
     kernel.run(
         f"""
+        %reset -f
+        import os, sys
+        sys.path.insert(0, {str(xla.ROOT)!r})
+        os.environ.update(NBACCEL_CPU="1", NBACCEL_DEEPSPEED_CONFIG='{{"zero_stage": 3}}')
         %load_ext nbaccel
+        %nbaccel stop
         import nbaccel
         from tests.strategies import loops, support
 

@@ -20,6 +20,12 @@ gc.freeze()
 gc.enable()
 """
 
+# What is left after a reset belongs to libraries, so the next reset need not walk it either.
+RESET = """
+%reset -f
+__import__("gc").freeze()
+"""
+
 TRAINING = """
 class Net(nn.Module):
     def __init__(self):
