@@ -125,8 +125,8 @@ _OF_OBJECTS = {
         deepspeed_ulysses_dl_adapter is_composable_parallelism_enabled megatron_lm_plugin
         torch_tp_plugin""",
     "Keep the handlers that you pass as `kwargs_handlers`.": """
-        ao_recipe_handler autocast_handler ddp_handler init_handler profile_handler scaler_handler
-        te_recipe_handler""",
+        ao_recipe_handler autocast_handler ddp_handler fp8_recipe_handler init_handler
+        msamp_recipe_handler profile_handler scaler_handler te_recipe_handler""",
     'Ask whether `mixed_precision == "fp8"`, which always uses torchao.': """
         delayed_fp8_autocast fp8_backend fp8_enabled has_fp8_handler""",
     "Use `accelerator.deepspeed_plugin`, whose config is `deepspeed_config`.": """
