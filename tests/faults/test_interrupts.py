@@ -2,6 +2,7 @@
 
 import re
 import signal
+import sys
 
 import psutil
 import pytest
@@ -166,8 +167,9 @@ def test_q_ends_the_cell_quietly_on_every_rank(kernel, on_ranks, tmp_path):
 
 def test_a_debugger_stays_in_the_cell_and_stop_reaches_a_slow_command(kernel):
     code = as_cell("breakpoint()\n6 * 7", ranks=1)
-    text = kernel.run(code, answers=["next", "next"]).text
-    assert text.count("Cell In[") == 2 and text.endswith("42\n")
+    stops = 2 + (sys.version_info >= (3, 13))  # whose pdb first stops on the call's own line
+    text = kernel.run(code, answers=["next"] * stops).text
+    assert text.count("Cell In[") == stops and text.endswith("42\n")
     cell = kernel.start(code)
     slow = "import time; print('slow'); time.sleep(600)"
     kernel.follow(cell, until=lambda cell: "slow" in cell.text, answers=[slow])

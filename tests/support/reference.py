@@ -34,6 +34,8 @@ def public_names(module):
 
 
 def summary(value):
+    if isinstance(value, bool):  # It has only its class's docstring.
+        return ""
     return " ".join((inspect.getdoc(value) or "").split("\n\n")[0].split())
 
 
