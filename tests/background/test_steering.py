@@ -1,6 +1,5 @@
 """`pull` and `call`, against the same training in one process."""
 
-
 from tests.background.conftest import wait_for
 
 

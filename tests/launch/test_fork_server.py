@@ -120,7 +120,8 @@ def test_only_the_launcher_or_the_extension_starts_a_server(new_kernel, prewarm,
 
 
 @pytest.mark.integration
-def test_the_wheel_works_outside_the_checkout(tmp_path):
+def test_the_wheel_works_outside_the_checkout(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
     subprocess.run([sys.executable, "-m", "build", "--wheel", "-o", tmp_path, root], check=True)
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
