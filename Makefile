@@ -43,7 +43,8 @@ soak: $(READY)
 	NBACCEL_SOAK_ROUNDS=500 $(BIN)/pytest -s -m integration --timeout 3600 \
 		tests/faults/test_soak.py tests/background/test_soak.py
 
-bench: $(VENV)/.bench
+bench: $(VENV)/.bench  ## Compiles first, so that no first import is timed with its compilation
+	$(BIN)/python -m compileall -qq -j0 nbaccel $(VENV)/lib || true
 	$(BIN)/python -m benchmarks $(ARGS)
 
 gpu:  ## Uses the Python that it finds. WHEELS names a folder of wheels for what that lacks.
