@@ -6,6 +6,7 @@ from nbaccel._runs import journal
 from nbaccel._runs.clients import Client
 from nbaccel._runs.folder import RunFolder
 from nbaccel._runtime.events import Event, Note
+from nbaccel._runtime.topology import on_machine
 
 
 class Audience:
@@ -89,8 +90,8 @@ class Audience:
         elif not self._has_mentioned:
             self._has_mentioned = True
             self.note(
-                f"rank {question.rank} has stopped at a breakpoint() or input(), with the prompt "
-                f"{question.ask.prompt!r}, and waits for an answer. "
+                f"rank {question.rank}{on_machine(question.rank)} has stopped at a breakpoint() or "
+                f"input(), with the prompt {question.ask.prompt!r}, and waits for an answer. "
                 f"`nbaccel.attach({self._folder.name!r}).show()` lets you type one."
             )
         self._asked = asked

@@ -19,17 +19,17 @@ from nbaccel._agent import supervision
 from nbaccel._display import surface
 from nbaccel._display.reports import Metrics
 from nbaccel._driver import foreground
-from nbaccel._driver.background.batches import CODE, LAUNCH, PAYLOAD, BatchLaunch
+from nbaccel._driver.background.batches import CODE, LAUNCH, BatchLaunch
 from nbaccel._driver.foreground import Foreground
 from nbaccel._driver.launch import Launch
 from nbaccel._driver.workers import WorkerGroup
 from nbaccel._host import plan
-from nbaccel._ipc.descriptors import Descriptor
 from nbaccel._job.events import FromRank, JobEvent
 from nbaccel._remote import code, versions
 from nbaccel._runs import journal, outcome
 from nbaccel._runs.folder import Description, RunFolder
 from nbaccel._runs.outcome import Error, Outcome
+from nbaccel._runtime import topology
 from nbaccel._serialization.payload import Payload
 from nbaccel._serialization.shared_objects import SharedObjects
 from nbaccel._targets.sagemaker import ORDER, TrainingJob
@@ -114,6 +114,7 @@ class _Machine:
             return Outcome.refusal(f"SageMaker has stopped the job, and {interruption}", "stopped")
 
     def _launch(self, order: dict[str, Any]) -> Outcome:
+        code.write(Path(CODE), dict.fromkeys(order["staying"], code.STAYS))
         sys.path.insert(0, os.path.abspath(CODE))
         if order["with_shell"]:  # By this the fork server knows that the ranks are to have one.
             shell.create(ModuleType("__main__"))
@@ -127,11 +128,12 @@ class _Machine:
             main_process_ip=self._hosts[0],
         )
         found = plan.for_settings(settings)
-        found = replace(found, origin=given.origin, environment={**os.environ, **found.environment})
+        environment = {**os.environ, **found.environment, **topology.naming_variables(self._hosts)}
+        found = replace(found, origin=given.origin, environment=environment)
         launch = Launch(found, given.all_results, given.timeout)
         self._prefix_template = given.prefix_template
-        payload = Payload(Descriptor(os.open(PAYLOAD, os.O_RDONLY)), given.contents_at)
-        call = Call(payload, in_background=True)
+        file = TrainingJob(**order["job"]).fetch_payload(order["chunks"])
+        call = Call(Payload(file, given.contents_at), in_background=True)
         returned = launch.supervise(call, SharedObjects(), self._attend, surface.current().note)
         assert self._group is not None
         was_stopped = any(state.returned_on_interrupt for state in self._group.states)

@@ -11,6 +11,7 @@ from typing import NoReturn
 from nbaccel._agent.arrival import take_stdio
 from nbaccel._driver.background.run import Run
 from nbaccel._ipc.channel import Channel
+from nbaccel._remote import chunks
 from nbaccel._remote.links import TICK
 from nbaccel._remote.reducers import FROM_RANKS
 from nbaccel._remote.stream import Stream
@@ -18,7 +19,7 @@ from nbaccel._runs import folder, sockets
 from nbaccel._runs.folder import RunFolder, State
 from nbaccel._runs.outcome import Outcome
 from nbaccel._runs.tunnel import Appended, Closed, Marked, Passed, Stored
-from nbaccel.errors import RunError
+from nbaccel.errors import ConfigError, RunError
 
 _MOST_UNSENT = 50
 _READ_BYTES = 1 << 20
@@ -28,6 +29,8 @@ def main(path: str, position: int, patience: float) -> NoReturn:
     """`position` is how much of the journal the kernel has."""
     try:
         stream = Stream(*take_stdio(), patience, reducers=FROM_RANKS, on_end=lambda: os._exit(0))
+        with suppress(ConfigError):  # The run's own agents have said so.
+            stream.cache = chunks.disk_cache()
         run = None
         try:
             run = folder.read(Path(path))

@@ -7,6 +7,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from types import ModuleType
@@ -22,7 +23,7 @@ from nbaccel._ipc import descriptors
 from nbaccel._ipc.channel import Channel
 from nbaccel._ipc.descriptors import Descriptor
 from nbaccel._protocol.setup import Placement
-from nbaccel._remote import code, messages, reducers
+from nbaccel._remote import chunks, code, messages, reducers
 from nbaccel._remote.links import STARTING_SECONDS, TICK
 from nbaccel._remote.messages import Answer, News, Offer, Start
 from nbaccel._remote.stream import Stream
@@ -60,6 +61,8 @@ class Machine:
         self._stream = Stream(
             reading, writing, STARTING_SECONDS, reducers=reducers.FROM_RANKS, on_end=self._end
         )
+        with suppress(ConfigError):  # A `Survey` says so. A login node gets none.
+            self._stream.cache = chunks.disk_cache()
 
     def _end(self, status: int = 0) -> NoReturn:
         shutil.rmtree(self._folder, ignore_errors=True)
@@ -115,9 +118,8 @@ class Machine:
 
     def _answer(self, request: object) -> object:
         match request:
-            case messages.Ping(patience):
-                self._stream.patience = patience
             case messages.Survey(settings):
+                self._stream.cache = chunks.disk_cache()
                 found = _plan(settings)
                 return Offer(
                     found.ranks, found.devices.type, len(found.devices.indices), _address()
@@ -139,7 +141,7 @@ class Machine:
                 _leave_to_another(introduce(reach(host, port), secret, number))
             case tunnel.Submit():
                 return self._submit(request)
-        return None
+        return None  # to a `Ping`
 
     def _submit(self, order: tunnel.Submit) -> str:
         far = order.plan
@@ -167,7 +169,7 @@ class Machine:
         found = _plan(code.with_files_in(self._folder, settings))
         given: dict[str, Any] = {each.name: getattr(found, each.name) for each in fields(found)}
         given |= {"origin": order.origin, "restarts": order.restarts}
-        given["environment"] = {**os.environ, **found.environment}
+        given["environment"] = {**os.environ, **found.environment, **order.environment}
         wrap = lambda inner: Abroad(inner, str(self._folder), order.survives_sigterm)  # noqa: E731
         first = found.ranks * settings.machine_rank
         meeting = _Meeting(order.address, found.ranks * settings.num_machines, first)

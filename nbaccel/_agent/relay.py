@@ -44,9 +44,8 @@ class Relay:
         self._folder, self._listener = assignment.folder, listener
         self._plan = devices.granted(assignment.plan, claim)
         self._kernel: tuple[Client, int] | None = None
-        self._is_halted = self._has_failed = self._was_warned = False
+        self._is_halted = self._has_failed = False
         self._jobs, self._in_cell = 0, list[int]()
-        self._warned_job: int | None = None
         self._backlog = Backlog(assignment.plan.ranks)
         self._requests: dict[tuple[int, int], Request] = {}
         """Those that no kernel has answered."""
@@ -105,14 +104,11 @@ class Relay:
         return group
 
     def _heed_notice(self, group: FarGroup) -> None:
-        if (notice := group.notice()) and not self._was_warned:
-            self._was_warned = True
-            self._pass_up(group, [(0, Note(notice.text))])
+        if group.heed_notice():
             for rank in self._in_cell:
-                if group[rank].busy:
-                    group.host.send(rank, Interrupt())
-                    self._warned_job = self._jobs
-        group.was_warned = self._warned_job == self._jobs
+                group.host.send(rank, Interrupt())
+        notes = [each for each in group.take_events() if isinstance(each, FromRank)]
+        self._pass_up(group, [(each.rank, each.event) for each in notes])
 
     def _relay(self, group: WorkerGroup) -> None:
         assert isinstance(group.host, LocalHost | Machines)
@@ -153,6 +149,8 @@ class Relay:
                 self._attach(group, client, pid)
             case OnHost("send", (int(rank), message)):
                 self._note(group[rank], message)
+                if isinstance(message, RunTask) and isinstance(group, FarGroup):
+                    group.note_job(self._in_cell)
                 if not isinstance(message, Drawn):
                     group.host.send(rank, message)
             case OnHost("close"):

@@ -119,19 +119,19 @@ class Supervisor:
             self._audience.journal.add(0, Restart())
         self._mention_edits()
         self._attempt = attempt = Attempt(group, self._audience, self._requests, self._listen)
-        try:
-            yield attempt
-        except (NbaccelError, KeyboardInterrupt) as error:
-            if self._requests.halt_by or isinstance(error, KeyboardInterrupt):
-                with naming(group.machines):
+        with naming(group.machines):
+            try:
+                yield attempt
+            except (NbaccelError, KeyboardInterrupt) as error:
+                if self._requests.halt_by or isinstance(error, KeyboardInterrupt):
                     raise _Ended(_stopped(attempt)) from None
-            if attempt.trouble:
-                raise _Ended(Outcome.refusal(attempt.trouble)) from None
-            raise
-        finally:
-            self._audience.withdraw_question()
-            self._audience.status(None)
-            self._chores = []
+                if attempt.trouble:
+                    raise _Ended(Outcome.refusal(attempt.trouble)) from None
+                raise
+            finally:
+                self._audience.withdraw_question()
+                self._audience.status(None)
+                self._chores = []
 
     def _mention_edits(self) -> None:
         for path, edited in (self._assignment.sources or {}).items():
@@ -185,8 +185,7 @@ class Supervisor:
 
 def _send_stacks(group: RankGroup, client: Client) -> Steps[None]:
     places = yield from group.locate(group.states)
-    with naming(group.machines):
-        client.send(Outcome("finished", notes=[reports.stacks(places)]))
+    client.send(Outcome("finished", notes=[reports.stacks(places)]))
 
 
 def _never_started() -> Outcome:

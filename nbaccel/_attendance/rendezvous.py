@@ -26,7 +26,7 @@ from nbaccel._attendance import collective_counts
 from nbaccel._attendance.verdicts import Save, Status, Verdict, judge
 from nbaccel._runtime import groups, sources, store_barrier
 from nbaccel._runtime.communicator import Communicator, TorchCommunicator
-from nbaccel._runtime.topology import name_ranks
+from nbaccel._runtime.topology import name_ranks, on_machine
 from nbaccel.errors import CheckpointError
 
 _POLL = 0.1
@@ -175,8 +175,8 @@ def note_saved_alone(folder: Path) -> None:
 
 def _without_main(rank: int, reason: str) -> CheckpointError:
     return CheckpointError(
-        f"Rank {rank} called save_state(), but {reason}. Call it on every rank, between the same "
-        "collective calls, or under `if accelerator.is_main_process:`."
+        f"Rank {rank}{on_machine(rank)} called save_state(), but {reason}. Call it on every rank, "
+        "between the same collective calls, or under `if accelerator.is_main_process:`."
     )
 
 
@@ -281,7 +281,7 @@ class _Member:
             if Verdict.FAILED in ranks and sys.exc_info()[1] is None:
                 raise _failed(ranks[Verdict.FAILED])
             if absent := ranks.get(Verdict.ABSENT) or ranks.get(Verdict.FAILED):
-                return Attendance(f"rank {absent} has gone on without calling it")
+                return Attendance(f"{name_ranks([absent])} has gone on without calling it")
             if Verdict.UNKNOWN not in ranks:
                 saves = [self._save, *(status.save for status, _ in found.values())]
                 self._status.admitted = [save.number for save in saves if save]
@@ -344,4 +344,5 @@ def _main_hosts_store() -> bool:
 
 def _failed(rank: int) -> dist.DistStoreError:
     # Of this type, so that it is known for an effect of that failure, and never blamed.
-    return dist.DistStoreError(f"Rank {rank} failed before save_state(), so nothing was saved.")
+    who = f"Rank {rank}{on_machine(rank)}"
+    return dist.DistStoreError(f"{who} failed before save_state(), so nothing was saved.")

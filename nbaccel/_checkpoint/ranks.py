@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from nbaccel._runtime.topology import Topology
+from nbaccel._runtime.topology import Topology, on_machine
 from nbaccel.errors import CheckpointError
 
 _T = TypeVar("_T")
@@ -36,7 +36,8 @@ class Ranks:
         except Exception as error:
             told = str(error)
             if not isinstance(error, CheckpointError):
-                told = f"Rank {self.me.rank} raised {type(error).__name__}: {error}"
+                who = f"Rank {self.me.rank}{on_machine(self.me.rank)}"
+                told = f"{who} raised {type(error).__name__}: {error}"
             self.exchange((None, told))
             raise
         results, failures = zip(*self.exchange((result, None)), strict=True)

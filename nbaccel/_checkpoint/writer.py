@@ -14,6 +14,7 @@ from torch import Tensor
 from nbaccel._checkpoint import store, tensorfile
 from nbaccel._checkpoint.encode import Encoder
 from nbaccel._checkpoint.ranks import Ranks
+from nbaccel._runtime.topology import on_machine
 from nbaccel.errors import CheckpointError
 
 # Several files are written and checked side by side, and a cloud drive uploads them one by one.
@@ -211,7 +212,8 @@ class Save:
                 blocks[key] += [block for block in some if block["offset"] not in known]
             if unseen := [name for name in written if not (self.folder / name).exists()]:
                 raise CheckpointError(
-                    f"Rank {self.rank} cannot see {self.folder / unseen[0]}, which rank {rank} "
+                    f"Rank {self.rank}{on_machine(self.rank)} cannot see "
+                    f"{self.folder / unseen[0]}, which rank {rank}{on_machine(rank)} "
                     "wrote. State that is sharded, or large and different on each rank, needs a "
                     "folder that all machines share."
                 )

@@ -11,7 +11,7 @@ from nbaccel._display.markup import AMBER, BLUE, FAINT, GREEN, GREY, RED, escape
 from nbaccel._display.progress import GroupBar
 from nbaccel._display.reports import Progress
 from nbaccel._display.surface import Rendering
-from nbaccel._runtime.topology import name_ranks
+from nbaccel._runtime.topology import number_ranks
 
 _COLOURS = {"running": BLUE, "done": GREEN, "stopped": GREY, "interrupted": AMBER, "failed": RED}
 _SAFE_COLOUR = re.compile(r"#[0-9a-fA-F]{6}|[a-zA-Z]+")
@@ -47,7 +47,7 @@ def _draw(bar: GroupBar, label_width: int) -> Rendering:
     facts = _facts(group, progress.group_seconds_left(reports), reports)
     text = [_meter(by_rank, None)]
     if len(reports) == 1 and 0 not in by_rank:
-        facts.insert(0, name_ranks(by_rank))
+        facts.insert(0, number_ranks(by_rank))
     if state not in ("running", "done"):
         facts.append(state)
         text[0] += f" {state}"
@@ -181,7 +181,7 @@ def _meter(by_rank: dict[int, Progress], width: int | None) -> str:
     if not progress.in_step(reports):
         remarks.insert(0, f"in total over {len(reports)} ranks")
     elif len(reports) == 1 and 0 not in by_rank:
-        remarks.insert(0, name_ranks(by_rank))
+        remarks.insert(0, number_ranks(by_rank))
     remaining = "?" if left is None else tqdm.format_interval(left)
     layout = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}<" + remaining + ", {rate_fmt}{postfix}]"
     return str(

@@ -10,7 +10,7 @@ from nbaccel._display import chart_markup, record
 from nbaccel._display.chart_markup import Column, Summary
 from nbaccel._display.reports import Metrics, Points
 from nbaccel._display.surface import Rendering
-from nbaccel._runtime.topology import name_ranks
+from nbaccel._runtime.topology import number_ranks
 
 _COLUMNS = 160
 MOST_CHARTS = 24
@@ -77,7 +77,7 @@ class Curve:
             for _, (count, steps, total, low, high) in sorted(self._columns.items())
         ]
         mean = sum(value / len(last) for value in last.values())
-        whose = f"mean of {len(last)} ranks" if len(last) > 1 else name_ranks(last)
+        whose = f"mean of {len(last)} ranks" if len(last) > 1 else number_ranks(last)
         whose = "" if self._recent.keys() == {0} else whose
         return Summary(name, columns, step, mean, whose, self._not_finite)
 

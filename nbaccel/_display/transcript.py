@@ -10,7 +10,7 @@ from nbaccel._display.merge import Ranks
 from nbaccel._display.rate_limit import TokenBucket
 from nbaccel._display.surface import Surface
 from nbaccel._runtime.events import ClearOutput, Display
-from nbaccel._runtime.topology import name_ranks
+from nbaccel._runtime.topology import number_ranks
 
 _LONGEST_LINE = 20_000
 _REMEMBERED = 10_000
@@ -58,7 +58,7 @@ class Labels:
             return ""
         self._diverged = self._diverged or ranks != (self._ranks[0],)
         if self._diverged or self._others_differ():
-            return f"[{name_ranks(ranks)}] "
+            return f"[{number_ranks(ranks)}] "
         for rank in self._ranks[1:]:
             unmatched = self._unmatched[rank]
             unmatched[hash(key)] = unmatched.get(hash(key), 0) + 1

@@ -14,7 +14,7 @@ from nbaccel._display.record import Records
 from nbaccel._display.reports import Ending, Metrics, Progress
 from nbaccel._display.transcript import Anchor, Item, Labels, Line, Transcript
 from nbaccel._runtime.events import ClearOutput, Display, Event, Note, Output
-from nbaccel._runtime.topology import name_ranks
+from nbaccel._runtime.topology import number_ranks
 
 _HOLD_SECONDS = 0.5
 """How long one rank's output waits to see whether the others say the same."""
@@ -178,6 +178,6 @@ class View:
         unfinished.pop("", None)
         lines = self._transcript.flood_status()
         for text, ranks in unfinished.items():
-            label = f"[{name_ranks(ranks)}] " if len(unfinished) > 1 else ""
+            label = f"[{number_ranks(ranks)}] " if len(unfinished) > 1 else ""
             lines += [label + line for line in text.split("\n")]
         return [*lines, self._status] if self._status else lines

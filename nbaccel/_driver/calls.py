@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from nbaccel._libraries import registry as libraries
+from nbaccel._serialization import lengthy
 from nbaccel._serialization.packing import ToRanks
 from nbaccel._serialization.payload import Payload
 from nbaccel._serialization.shared_objects import SharedObjects
@@ -45,15 +46,19 @@ def pack(
     kind = _WithoutKernel if in_background else _Noting
     packer = kind(vars(sys.modules["__main__"]), shared, ranks)
     packer.keeps_copies = shared.shares_files and not in_background
-    name = getattr(function, "__name__", "")
-    packer.add(name if name.isidentifier() else "function", function)
-    packer.add("args", tuple(args))
-    packer.add("kwargs", dict(kwargs))
     given = {f"args[{i}]": v for i, v in enumerate(args)} | {**kwargs}
     if isinstance(function, partial):
         given |= {f"function.args[{i}]": v for i, v in enumerate(function.args)} | function.keywords
     elif isinstance(function, MethodType):
         given["self"] = function.__self__
+    if not shared.shares_files:
+        for name, value in lengthy.among(function, given, packer).items():
+            packer.add(name, value)
+            packer.cut()
+    name = getattr(function, "__name__", "")
+    packer.add(name if name.isidentifier() else "function", function)
+    packer.add("args", tuple(args))
+    packer.add("kwargs", dict(kwargs))
     variables = {id(v): name for name, v in list(packer.namespace.items()) if name[0] != "_"}
     candidates = packer.used | {variables.get(id(v), name): v for name, v in given.items()}
     watched = {name: value for name, value in candidates.items() if may_hold_results(value)}

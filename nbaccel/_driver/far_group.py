@@ -1,6 +1,6 @@
 """Ranks on other machines, as one group that this process supervises."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -19,6 +19,7 @@ from nbaccel._remote import code, machines, messages
 from nbaccel._remote.links import Link, Watcher
 from nbaccel._remote.machines import Machines
 from nbaccel._rendezvous.store import Address, Meeting
+from nbaccel._runtime import topology
 from nbaccel._runtime.devices import Devices
 from nbaccel._runtime.events import Note
 from nbaccel._serialization.overrides import Overrides
@@ -51,7 +52,8 @@ class FarGroup(WorkerGroup):
         self._mentioned: Notice | None = None
         self._heeded: Notice | None = None
         self._pause: Pause | None = None
-        self._own_interrupts, self._runs_users_code = 0, False
+        self._own_interrupts = 0
+        self._in_users_code: list[int] = []
         links: list[Link] = []
         try:
             links = lease.links(watcher, patience)
@@ -89,13 +91,16 @@ class FarGroup(WorkerGroup):
             address=address,
             restarts=plan.restarts,
             survives_sigterm=plan.is_scheduled,
+            environment=topology.naming_variables([link.name for link in links]),
         )
         orders = {link: start(plan.settings_of(number)) for number, link in enumerate(links)}
         return Machines(links, machines.ask(orders, watcher))
 
     def receive(self, seconds: float) -> None:
         super().receive(seconds)
-        self.heed_notice()
+        if self.heed_notice():
+            self._own_interrupts = 1
+            self.interrupt()
         self.host.flush()
 
     def silent_for(self, state: RankState) -> float:
@@ -105,10 +110,14 @@ class FarGroup(WorkerGroup):
         return super().wait(seconds + self._round_trip, *args, **kwargs)
 
     def begin(self, tasks: Mapping[int, Task | None], number: int = 0) -> None:
-        self._runs_users_code = bool(number)
-        if number:  # A cell that is run after a warning is likely to be the one that saves.
-            self._heeded, self.was_warned, self._own_interrupts = self.notice(), False, 0
+        self.note_job(tasks if number else ())
         super().begin(tasks, number)
+
+    def note_job(self, in_users_code: Iterable[int]) -> None:
+        """A job begins, in which these ranks are to be interrupted at a warning."""
+        self._in_users_code = list(in_users_code)
+        if self._in_users_code:  # A cell that is run after a warning is likely the one that saves.
+            self._heeded, self.was_warned, self._own_interrupts = self.notice(), False, 0
 
     @contextmanager
     def in_foreground(self) -> Iterator[None]:
@@ -126,27 +135,30 @@ class FarGroup(WorkerGroup):
     def notice(self) -> Notice | None:
         return self._lease.notice(self.host.was_terminated)
 
-    def heed_notice(self) -> None:
-        """Interrupt the ranks at one update, so that `finally` blocks find equal replicas."""
+    def heed_notice(self) -> bool:
+        """Interrupt the ranks at one update, so that `finally` blocks find equal replicas.
+
+        Returns whether that has failed, and the caller must interrupt them where they are.
+        """
         if (notice := self.notice()) is None:
-            return
+            return False
         if notice != self._mentioned:
             self._mentioned = notice
             self.events.append(FromRank(0, Note(notice.text)))
-        is_running = any(state.busy and state.outcome is None for state in self.states)
-        if self._runs_users_code and notice != self._heeded and is_running and not self.was_warned:
-            self._heeded, self._pause, self.was_warned = notice, Pause(self), True
+        running = [self[r].busy and self[r].outcome is None for r in self._in_users_code]
+        if notice != self._heeded and any(running) and not self.was_warned:
+            self._heeded, self.was_warned = notice, True
+            self._pause = Pause(self, self._in_users_code)
         if (pause := self._pause) is None:
-            return
+            return False
         pause.advance()
         is_late = self.clock() - pause.began > min(notice.seconds / 3, _LONGEST_WAIT_FOR_A_STEP)
-        is_over = self.interrupts or any(not s.busy or s.outcome for s in self.states)
-        if pause.is_reached or is_late or is_over or pause.update == 1:
-            self._pause = None
-            pause.end(interrupt=True)
-            if not pause.is_reached and is_running:
-                self._own_interrupts = 1
-                self.interrupt()
+        is_over = self.interrupts or not (running and all(running))
+        if not (pause.is_reached or is_late or is_over or pause.update == 1):
+            return False
+        self._pause = None
+        pause.end(interrupt=True)
+        return any(running) and not pause.is_reached
 
     def eviction(self) -> Eviction | None:
         is_the_users = self.interrupts > self._own_interrupts

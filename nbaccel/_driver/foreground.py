@@ -18,6 +18,7 @@ from nbaccel._job.reports import DebuggerQuit
 from nbaccel._protocol.messages import Task
 from nbaccel._runtime import logs
 from nbaccel._runtime.events import Event
+from nbaccel._runtime.topology import naming
 from nbaccel._timing import report
 
 T = TypeVar("T")
@@ -53,7 +54,7 @@ def attend(
     )
     group.interrupts, failed, interrupted = 0, True, False
     # Interrupts are counted, so that none lands in the middle of a message.
-    with keyboard.on_interrupt(lambda *_: group.interrupt()):
+    with keyboard.on_interrupt(lambda *_: group.interrupt()), naming(group.machines):
         try:
             yield Foreground(group, view)
             failed = False

@@ -113,7 +113,7 @@ class Launch:
                 whole = (r for r in returned if returned[r].payload and not group[r].device.damaged)
                 if (first := next(whole, -1)) < 0:
                     raise reports.interruption("no rank returned a result that can be trusted.")
-                note += f" This is the result of rank {first}."
+                note += f" This is the result of {name_ranks([first])}."
             others = {r: replace(each, payload=None) for r, each in returned.items() if r != first}
             returned = {first: returned[first], **others}
         if note:

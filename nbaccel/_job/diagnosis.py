@@ -262,7 +262,9 @@ def who_waits(waiting: Mapping[int, Snapshot], working: Mapping[int, Place], sec
         what = f"another thread of {name_ranks(helped)}, or else deadlocked"
     else:
         places = (
-            f"rank {r} at {sources.call_in(s.stack).where}" for r, s in waiting.items() if s.stack
+            f"{name_ranks([r])} at {sources.call_in(s.stack).where}"
+            for r, s in waiting.items()
+            if s.stack
         )
         what = ", ".join(["a collective to finish", *places])
     return f"{name_ranks(waiting)} waiting for {what} ({duration} so far)"

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from nbaccel._job import diagnosis
 from nbaccel._job.group import RankGroup
-from nbaccel._runtime.topology import naming
 from nbaccel.errors import NbaccelError
 
 
@@ -20,8 +19,7 @@ class Eviction:
         lines = [str(self.cause)]
         has_failed = any(s.failure and not s.failure.interrupted for s in group.states)
         if error is None or (self.was_warned and not has_failed):
-            with naming(group.machines):
-                table = diagnosis.table({state.rank: state.place for state in group.states})
+            table = diagnosis.table({state.rank: state.place for state in group.states})
             lines += ["The ranks were interrupted, so that `finally` blocks could save:", table]
         elif self.was_warned:
             lines += [f"After the warning, {error}"]

@@ -5,6 +5,7 @@ promises not to pass its next one, and all go on to the highest of those.
 """
 
 import itertools
+from collections.abc import Iterable
 
 from nbaccel._job import diagnosis
 from nbaccel._job.group import RankGroup
@@ -17,8 +18,10 @@ _numbers = itertools.count(1)
 class Pause:
     """A state machine: call `advance` whenever the group has received, and at last `end`."""
 
-    def __init__(self, group: RankGroup) -> None:
+    def __init__(self, group: RankGroup, ranks: Iterable[int] = ()) -> None:
+        """`ranks` are those that run the job, if not all do."""
         self._group, self._number = group, next(_numbers)
+        self._states = [group[rank] for rank in ranks] or group.states
         self.update: int | None = None
         """Where the ranks will pause, once all have promised."""
         self.began = self._last_arrival = group.clock()
@@ -27,10 +30,10 @@ class Pause:
 
     @property
     def is_reached(self) -> bool:
-        return self._arrived == self._group.ranks
+        return len(self._arrived) == len(self._states)
 
     def advance(self) -> None:
-        states = self._group.states
+        states = self._states
         promised = [
             s.promise.update for s in states if s.promise and s.promise.pause == self._number
         ]
@@ -44,7 +47,7 @@ class Pause:
         """Why the others can never come, if they only wait for those that have paused."""
         late = {
             state.rank: [each for each in state.snapshots if each.time > self._last_arrival]
-            for state in self._group.states
+            for state in self._states
             if state.rank not in self._arrived
         }
         if not (self._arrived and late and diagnosis.surely_waiting(late)):
@@ -63,15 +66,15 @@ class Pause:
     def end(self, interrupt: bool = False) -> None:
         """Let the ranks go on with the task that they were in."""
         if self.is_reached:  # They may have run others meanwhile.
-            for state in self._group.states:
+            for state in self._states:
                 if state.alive:
                     state.begin()
         self._tell(Resume(interrupt))
 
     def _places(self) -> str:
-        late = (state for state in self._group.states if state.rank not in self._arrived)
+        late = (state for state in self._states if state.rank not in self._arrived)
         return diagnosis.table({state.rank: state.place for state in late})
 
     def _tell(self, message: object) -> None:
-        for state in self._group.states:
+        for state in self._states:
             self._group.send(state, message)

@@ -14,6 +14,7 @@ from nbaccel._config.settings import Settings
 from nbaccel._display import surface
 from nbaccel._runtime import sources
 from nbaccel._serialization import inventory
+from nbaccel._worker import abroad
 
 Code = Mapping[str, bytes]
 """Files by their paths inside the one folder from which a rank imports."""
@@ -23,6 +24,10 @@ _MOST_ENTRIES = 2000
 """Looked at in a folder that is no package, and may hold a dataset."""
 _DATA = (".json", ".yaml", ".yml", ".toml", ".txt", ".cfg", ".ini", ".csv", ".j2", ".jinja")
 _DEEPSPEED = ".deepspeed.json"
+_MOST_MARKS = 20
+"""In one folder. They only have to keep a loop over its files from ending well."""
+STAYS = b"\0stays"
+"""The content of a package's file or folder that does not travel. It becomes a broken link."""
 
 _read: dict[str, tuple[tuple[int, int], bytes]] = {}
 _has_mentioned = False
@@ -60,7 +65,10 @@ def collect(settings: Settings) -> Code:
                 )
             _has_mentioned = True
             break
-        if name not in code:
+        if not path:
+            if not any(each.startswith(f"{name}/") for each in imported):
+                code[name] = STAYS
+        elif name not in code:
             with suppress(OSError):
                 status = os.stat(path)
                 stamp, known = (status.st_mtime_ns, status.st_size), before.get(path)
@@ -104,15 +112,20 @@ def _imported() -> Iterator[tuple[str, str]]:
 def _inside(
     name: str, path: str, is_used: bool, is_data: bool = False
 ) -> Iterator[tuple[str, str]]:
-    """`is_data` says that this lies in a package, whose small data files go along."""
+    """`is_data` says that this lies in a package, whose small data files go along.
+
+    Its other files have no path.
+    """
     base = os.path.basename(name)
+    if base[0] == "." or base == "__pycache__":
+        return
     if base.endswith(".py") and base[:-3].isidentifier():
         yield name, path
-    elif is_data and base.endswith(_DATA) and base[0] != ".":
+    elif is_data and not (base.isidentifier() and os.path.isdir(path)):
         with suppress(OSError):
-            if os.path.getsize(path) <= _LARGEST_DATA:
-                yield name, path
-    elif base.isidentifier() and base != "__pycache__" and name.count("/") < 10:
+            is_small = os.path.isfile(path) and os.path.getsize(path) <= _LARGEST_DATA
+            yield name, path if is_small and base.endswith(_DATA) else ""
+    elif base.isidentifier() and name.count("/") < 10:
         if sources.is_library(os.path.join(path, "")):
             return
         is_package = os.path.isfile(os.path.join(path, "__init__.py"))
@@ -121,11 +134,21 @@ def _inside(
         has_code = any(each.endswith(".py") for each in names)
         if names & {"pyvenv.cfg", "conda-meta"}:
             return
+        marks = 0
+        if is_data and not (is_package or has_code) and len(entries) == _MOST_ENTRIES:
+            yield name, ""  # A part of a dataset would pass for the whole.
+            return
         for entry in entries:
             is_below = entry.is_dir() and not (is_package or has_code or is_used)
+            inner = f"{name}/{entry.name}"
             if not is_below or os.path.isfile(os.path.join(entry.path, "__init__.py")):
-                inner = f"{name}/{entry.name}"
-                yield from _inside(inner, entry.path, False, is_package or is_data)
+                found = _inside(inner, entry.path, False, is_package or is_data)
+            else:
+                found = iter([(inner, "")] * is_data)
+            for each in found:
+                marks += (is_mark := each == (inner, ""))
+                if marks <= _MOST_MARKS or not is_mark:
+                    yield each
 
 
 def _entries(folder: str, most: int | None) -> list[os.DirEntry[str]]:
@@ -150,5 +173,10 @@ def write(folder: Path, changed: Mapping[str, bytes | None]) -> None:
                     (folder / parent).rmdir()
         else:
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(data)
+            with suppress(OSError):
+                path.unlink()
+            if data == STAYS:
+                abroad.mark_missing(folder, name)
+            else:
+                path.write_bytes(data)
         linecache.checkcache(str(path))

@@ -70,9 +70,11 @@ def _ready(links: Sequence[Link], seconds: float, others: Sequence[int] = ()) ->
 def greet(links: Sequence[Link], theirs: float, ours: float, watcher: Watcher) -> None:
     """Wait until the agents are up, and set each side's patience with the other's silence."""
     if new := [link for link in links if link.round_trip is None]:
-        ask(dict.fromkeys(new, messages.Ping(theirs)), watcher)
+        ask(dict.fromkeys(new, messages.Ping()), watcher)
+    for link in links:
+        link.stream.send(messages.Patience(theirs))
     began = time.monotonic()
-    ask(dict.fromkeys(links, messages.Ping(theirs)), watcher)
+    ask(dict.fromkeys(links, messages.Ping()), watcher)
     for link in links:
         link.round_trip, link.stream.patience = min(link.stream.arrived - began, 1.0), ours
 

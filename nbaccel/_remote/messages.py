@@ -12,9 +12,7 @@ from nbaccel._rendezvous.store import Address
 
 @dataclass(frozen=True)
 class Ping:
-    """It ends with its ranks after `patience` seconds of silence, from now on."""
-
-    patience: float
+    pass
 
 
 @dataclass(frozen=True)
@@ -52,6 +50,8 @@ class Start:
     restarts: int
     survives_sigterm: bool
     """Whether SIGTERM is only a scheduler's warning."""
+    environment: Mapping[str, str]
+    """More variables for the ranks."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Calls:
 
 @dataclass(frozen=True)
 class Patience:
-    """As `Ping`."""
+    """It ends with its ranks after this much silence, from now on."""
 
     seconds: float
 

@@ -14,23 +14,23 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakKeyDictionary
-
-import xxhash
 
 from nbaccel._ipc import descriptors
 from nbaccel._ipc.descriptors import Descriptor
+from nbaccel._remote.chunks import Chunk, DiskCache, split, total_size
+from nbaccel._serialization import memory
 from nbaccel._serialization.payload import Payload
 
 _HEADER = struct.Struct("!cQQI")
 """A frame's kind, a file's number, a position in that file, and the length of the body."""
 _SOURCE = struct.Struct("!QQQ")
-_MESSAGE, _FILE, _DATA, _COPY, _FORGET, _HEARTBEAT = (bytes([each]) for each in b"MFDCXH")
+_OFFERED = struct.Struct("!QQ16s")
+_KINDS = [bytes([each]) for each in b"MFOABDCXH"]
+_MESSAGE, _FILE, _OFFER, _ALREADY, _BEGIN, _DATA, _COPY, _FORGET, _HEARTBEAT = _KINDS
 _END_OF_FRAME = b"\n"
 """srun holds output back until a line ends."""
 
 HEARTBEAT_SECONDS = 1.0
-_CHUNK = 1 << 22
 _LARGE = 1 << 20
 _MOST_UNREAD = 1000
 
@@ -48,13 +48,6 @@ class Transfer:
 
 
 @dataclass(frozen=True)
-class _Chunk:
-    position: int
-    size: int
-    digest: bytes
-
-
-@dataclass(frozen=True)
 class _Letter:
     data: bytes
     files: Mapping[Descriptor, Sequence[int]]
@@ -67,6 +60,7 @@ class Stream:
     Args:
         patience: After how many seconds of silence the other end counts as gone.
         room: How many bytes of payloads the other end keeps, so that they are not sent again.
+            With any, it is also asked what its disk has. Only one end may have room.
         on_end: Called from another thread, once nothing more can come.
     """
 
@@ -84,10 +78,14 @@ class Stream:
         self._transfer = Transfer(True, 0)
         self.arrived = 0.0
         """When the message came that was last received."""
+        self.cache: DiskCache | None = None
+        """Has chunks that earlier streams have brought, and gets those that this one brings."""
         self._reading, self._writing = reading, writing
         self._reducers, self._on_end = dict(reducers or {}), on_end
-        self._kept = _KeptFiles(room)
-        self._outbox: queue.Queue[_Letter | threading.Event | None] = queue.Queue()
+        self._kept, self._offers = _KeptFiles(room), bool(room)
+        self._outbox: queue.Queue[_Letter | bytes | threading.Event | None] = queue.Queue()
+        """`bytes` answer an offer, with a flag for each chunk."""
+        self._answers: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._inbox: queue.Queue[tuple[float, bytes, list[Descriptor]]] = queue.Queue(_MOST_UNREAD)
         self._bell, ringer = descriptors.pipe()
         self._writer = threading.Thread(target=self._write_all, name="nbaccel link", daemon=True)
@@ -163,6 +161,9 @@ class Stream:
         if isinstance(letter, threading.Event):
             letter.set()
             return True
+        if isinstance(letter, bytes):
+            self._write(_ALREADY, body=letter)
+            return True
         numbers = [self._write_file(file, cuts) for file, cuts in letter.files.items()]
         listed = struct.pack(f"!{len(numbers)}Q", *numbers)
         self._write(_MESSAGE, len(numbers), body=listed + letter.data)
@@ -171,21 +172,39 @@ class Stream:
         return True
 
     def _write_file(self, file: Descriptor, cuts: Sequence[int]) -> int:
-        chunks = _chunks(file, cuts)
+        chunks = split(file, cuts)
         if (number := self._kept.same_as(chunks)) is not None:
             return number
         number, sources = self._kept.add(chunks)
-        new = sum(chunk.size for chunk in chunks if chunk not in sources)
-        transfer = self._begin(Transfer(True, new))
-        self._write(_FILE, number, new)
-        for chunk in chunks:
-            if source := sources.get(chunk):
-                self._write(_COPY, number, chunk.position, _SOURCE.pack(*source, chunk.size))
-            else:
-                data = os.pread(file.fileno(), chunk.size, chunk.position)
-                self._write(_DATA, number, chunk.position, data)
-                transfer.done += chunk.size
+        self._write(_FILE, number)
+        for chunk, source in sources.items():
+            self._write(_COPY, number, chunk.position, _SOURCE.pack(*source, chunk.size))
+        new = self._offer(number, [chunk for chunk in chunks if chunk not in sources])
+        transfer = self._begin(Transfer(True, total_size(new)))
+        self._write(_BEGIN, number, transfer.total)
+        for chunk in new:
+            self._write(_DATA, number, chunk.position, chunk.read(file))
+            transfer.done += chunk.size
         return number
+
+    def _offer(self, number: int, chunks: list[Chunk]) -> list[Chunk]:
+        """Those that the other end has not found on its disk."""
+        offered = [chunk for chunk in chunks if chunk.is_worth_storing]
+        if not self._offers or total_size(offered) < _LARGE:
+            return chunks
+        self._transfer = Transfer(True, total_size(offered))  # Nothing else can pass meanwhile.
+        listed = (_OFFERED.pack(chunk.position, chunk.size, chunk.digest) for chunk in offered)
+        self._write(_OFFER, number, body=b"".join(listed))
+        while self.is_open:
+            try:
+                flags = self._answers.get(timeout=HEARTBEAT_SECONDS)
+            except queue.Empty:
+                self._write(_HEARTBEAT)
+            else:
+                found = set(itertools.compress(offered, flags))
+                self._transfer.done = self._transfer.total
+                return [chunk for chunk in chunks if chunk not in found]
+        raise OSError("the stream has closed")
 
     def _begin(self, transfer: Transfer) -> Transfer:
         if transfer.total >= _LARGE:
@@ -216,10 +235,10 @@ class Stream:
 
     def _letters(self) -> Iterator[tuple[float, bytes, list[Descriptor]]]:
         files: dict[int, Descriptor] = {}
-        transfer = Transfer(False, 0)
+        transfer, cache = Transfer(False, 0), self.cache
         while True:
             kind, number, position, size = _HEADER.unpack(self._read(_HEADER.size))
-            if kind not in (_MESSAGE, _FILE, _DATA, _COPY, _FORGET, _HEARTBEAT):
+            if kind not in _KINDS:
                 raise OSError("something else has written to the stream")
             body = self._read(size + len(_END_OF_FRAME))[:size]
             if kind == _MESSAGE:
@@ -227,14 +246,24 @@ class Stream:
                 yield time.monotonic(), bytes(body[8 * number :]), [files[each] for each in used]
             elif kind == _FILE:
                 files[number] = descriptors.anonymous_file()
+                cache = None
+            elif kind == _OFFER:
+                offered = [Chunk(*each) for each in _OFFERED.iter_unpack(body)]
+                cache = self.cache
+                self._outbox.put(bytes(cache.fill(files[number], offered) if cache else ()))
+            elif kind == _ALREADY:
+                self._answers.put(bytes(body))
+            elif kind == _BEGIN:
                 transfer = self._begin(Transfer(False, position))
             elif kind == _DATA:
-                _write_at(files[number], body, position)
+                memory.write(files[number], body, position)
+                if cache is not None:
+                    cache.add(position, body)
                 transfer.done += size
             elif kind == _COPY:
                 source, start, length = _SOURCE.unpack(body)
                 data = os.pread(files[source].fileno(), length, start)
-                _write_at(files[number], memoryview(data), position)
+                memory.write(files[number], memoryview(data), position)
             elif kind == _FORGET:
                 del files[number]
 
@@ -253,53 +282,26 @@ class Stream:
         return whole
 
 
-def _write_at(file: Descriptor, data: memoryview, position: int) -> None:
-    while data:
-        count = os.pwrite(file.fileno(), data, position)
-        data, position = data[count:], position + count
-
-
-_hashed: WeakKeyDictionary[Descriptor, list[_Chunk]] = WeakKeyDictionary()
-_hashing = threading.Lock()
-
-
-def _chunks(file: Descriptor, cuts: Sequence[int]) -> list[_Chunk]:
-    """Cut where large values begin, so that one has the same chunks wherever it lies in a file."""
-    with _hashing:
-        if file not in _hashed:
-            edges = sorted({0, *cuts, os.fstat(file.fileno()).st_size})
-            spans = (
-                (position, min(_CHUNK, end - position))
-                for start, end in itertools.pairwise(edges)
-                for position in range(start, end, _CHUNK)
-            )
-            _hashed[file] = [
-                _Chunk(at, size, xxhash.xxh3_128_digest(os.pread(file.fileno(), size, at)))
-                for at, size in spans
-            ]
-        return _hashed[file]
-
-
 class _KeptFiles:
     """The sender's record of the files that the other end holds, the least recently used first."""
 
     def __init__(self, room: int) -> None:
         self._room, self._numbers = room, itertools.count()
-        self._files: dict[int, list[_Chunk]] = {}
+        self._files: dict[int, list[Chunk]] = {}
         self._superseded: set[int] = set()
 
-    def same_as(self, chunks: list[_Chunk]) -> int | None:
+    def same_as(self, chunks: list[Chunk]) -> int | None:
         number = next((n for n, kept in self._files.items() if kept == chunks), None)
         if number is not None:
             self._files[number] = self._files.pop(number)
         return number
 
-    def add(self, chunks: list[_Chunk]) -> tuple[int, dict[_Chunk, tuple[int, int]]]:
+    def add(self, chunks: list[Chunk]) -> tuple[int, dict[Chunk, tuple[int, int]]]:
         """Its number, and for the chunks that are there already, their file and position."""
         held = {c.digest: (n, c.position) for n, kept in self._files.items() for c in kept}
         digests = {chunk.digest for chunk in chunks}
         for number, kept in self._files.items():
-            if _size([chunk for chunk in kept if chunk.digest not in digests]) < _LARGE:
+            if total_size([chunk for chunk in kept if chunk.digest not in digests]) < _LARGE:
                 self._superseded.add(number)
         self._files[number := next(self._numbers)] = chunks
         return number, {chunk: held[chunk.digest] for chunk in chunks if chunk.digest in held}
@@ -308,7 +310,7 @@ class _KeptFiles:
         """The files to forget."""
         dropped, left = [], self._room
         for number in reversed(list(self._files)):
-            size = _size(self._files[number])
+            size = total_size(self._files[number])
             if _LARGE <= size <= left and number not in self._superseded:
                 left -= size
             else:
@@ -316,10 +318,6 @@ class _KeptFiles:
                 del self._files[number]
         self._superseded.clear()
         return dropped
-
-
-def _size(chunks: Sequence[_Chunk]) -> int:
-    return sum(chunk.size for chunk in chunks)
 
 
 class _Pickler(pickle.Pickler):

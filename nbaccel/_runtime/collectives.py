@@ -11,6 +11,7 @@ from torch import Tensor
 
 from nbaccel._runtime import nested
 from nbaccel._runtime.communicator import Communicator, ReduceOp
+from nbaccel._runtime.topology import on_machine
 from nbaccel.errors import ConfigError
 
 
@@ -44,7 +45,7 @@ def _as_tensor(value: Any) -> Tensor:
 
 
 def refuse(call: str, path: str, problem: str, rows: Iterable[object]) -> ConfigError:
-    lines = [f"  rank {rank}  {row}" for rank, row in enumerate(rows)]
+    lines = [f"  rank {rank}{on_machine(rank)}  {row}" for rank, row in enumerate(rows)]
     subject = "the ranks' values" if path == "value" else path
     return ConfigError("\n".join([f"{call} cannot combine {subject}: {problem}", *lines]))
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nbaccel._runtime import groups, sources
 from nbaccel._runtime.raw import as_bytes
-from nbaccel._runtime.topology import Topology
+from nbaccel._runtime.topology import Topology, on_machine
 from nbaccel.errors import ConfigError, DeadlockError
 
 T = TypeVar("T")
@@ -115,7 +115,7 @@ def _empty(size: int) -> Tensor:
 def _mismatch(calls: Sequence[str], places: Sequence[str]) -> str:
     width = max(map(len, calls))
     rows = (
-        f"  rank {rank}  {call:<{width}}  {place}"
+        f"  rank {rank}{on_machine(rank)}  {call:<{width}}  {place}"
         for rank, (call, place) in enumerate(zip(calls, places, strict=True))
     )
     return "\n".join(

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -11,6 +11,9 @@ from nbaccel._runtime import slurm
 
 _thread = threading.local()
 _machines: ContextVar[Mapping[int, str] | None] = ContextVar("machines", default=None)
+_NAMES = "_NBACCEL_MACHINES"
+_MOST_NAMES = 64
+"""If each of more machines were told all, the traffic would grow as their square."""
 
 
 @dataclass(frozen=True)
@@ -73,20 +76,32 @@ def naming(machines: Mapping[int, str]) -> Iterator[None]:
         _machines.reset(reset)
 
 
+def naming_variables(machines: Sequence[str]) -> dict[str, str]:
+    """With these, a rank's own errors name the machines. Each has as many ranks, in this order."""
+    return {_NAMES: "\n".join(machines)} if len(machines) <= _MOST_NAMES else {}
+
+
+def on_machine(rank: int) -> str:
+    """` on gpu1`, or nothing for a rank that is on its kernel's machine."""
+    name = (_machines.get() or {}).get(rank)
+    if name is None and (names := os.environ.get(_NAMES, "").splitlines()):
+        name = dict(enumerate(names)).get(rank // current().local_world_size)
+    return f" on {name}" if name else ""
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
-    """`rank 1`, `ranks 0, 2-3`, or `rank 1 on gpu1 and ranks 2-3 on gpu2`."""
-    if not (machines := _machines.get()):
-        return _number(ranks)
+    """For errors and notes: as `number_ranks`, or `rank 1 on gpu1 and ranks 2-3 on gpu2`."""
     on: dict[str, list[int]] = {}
-    for rank in sorted(ranks):
-        on.setdefault(machines[rank], []).append(rank)
+    for rank in (ordered := sorted(ranks)):
+        on.setdefault(on_machine(rank), []).append(rank)
     if len(on) > 3:
-        everyone = _number(rank for own in on.values() for rank in own)
-        return f"{everyone} on {next(iter(on))} and {len(on) - 1} more machines"
-    return " and ".join(f"{_number(own)} on {name}" for name, own in on.items())
+        return f"{number_ranks(ordered)}{next(iter(on))} and {len(on) - 1} more machines"
+    named = (number_ranks(own) + where for where, own in on.items())
+    return " and ".join(named) or number_ranks(ordered)
 
 
-def _number(ranks: Iterable[int]) -> str:
+def number_ranks(ranks: Iterable[int]) -> str:
+    """For labels: `rank 1`, or `ranks 0, 2-3`."""
     runs: list[list[int]] = []
     for rank in (ordered := sorted(ranks)):
         if runs and runs[-1][-1] == rank - 1:

@@ -27,7 +27,7 @@ from nbaccel._serialization.shared_objects import SharedObjects, is_definition
 from nbaccel._serialization.unpacking import Contents, LeftBehind
 from nbaccel.errors import TransferError
 
-_LARGE = 1 << 18
+LARGE = 1 << 18
 
 
 class _File:
@@ -59,7 +59,7 @@ class _File:
         self.size += len(view)
 
     def note(self, position: int, size: int) -> None:
-        if size >= _LARGE:
+        if size >= LARGE:
             self.cuts += [position, position + size]
 
 
@@ -99,6 +99,10 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         except Exception as error:
             raise TransferError(paths.explain(label, value, error)) from None
         self._labels.append(label)
+
+    def cut(self) -> None:
+        """What has been packed so far is sent in chunks of its own."""
+        self._file.cuts.append(self._file.size)
 
     def finish(self) -> Payload:
         file = self._file

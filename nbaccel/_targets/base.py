@@ -7,13 +7,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from nbaccel._remote import chunks
 from nbaccel._remote.links import Link, Startup, Watcher
 from nbaccel.errors import ConfigError, NbaccelError
 
 Env = Mapping[str, object] | Iterable[str] | None
 PathLike = str | os.PathLike[str]
 
-_OUR_SWITCHES = ("NBACCEL_LOG", "NBACCEL_DEADLOCK_DETECTION")
+_OUR_SWITCHES = ("NBACCEL_LOG", "NBACCEL_DEADLOCK_DETECTION", chunks.LIMIT)
 
 
 class Target:

@@ -4,22 +4,27 @@ import importlib
 import importlib.util
 import io
 import json
-import mmap
 import os
 import re
 import tarfile
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from nbaccel._remote import greeting, versions
+from nbaccel._ipc import descriptors
+from nbaccel._ipc.descriptors import Descriptor
+from nbaccel._remote import chunks, greeting, versions
+from nbaccel._remote.chunks import Chunk
 from nbaccel._remote.links import TICK, Watcher
 from nbaccel._remote.machines import Bars
 from nbaccel._remote.stream import Transfer
+from nbaccel._serialization import memory
+from nbaccel._serialization.payload import Payload
 from nbaccel._targets.base import Env, Target, count, text
 from nbaccel.errors import ConfigError, MachineError
 
@@ -27,8 +32,14 @@ ENTRY = "nbaccel_job.py"
 ORDER = "nbaccel_order.json"
 _ENTRY_CODE = b"from nbaccel._agent import batch\n\nbatch.main()\n"
 _LOG_GROUP = "/aws/sagemaker/TrainingJobs"
+_SMALL_CHUNKS = "nbaccel_call.payload"
+_VALUES = "nbaccel-values"
+"""Beside the jobs' folders: the large chunks of their payloads, by content."""
+_DAY, _UNUSED_DAYS = 86_400, 30
+"""SageMaker lets a job run for 28 days, and a spot job may start again in that time."""
+_AT_ONCE = 8
 
-Files = Mapping[str, bytes | Path | mmap.mmap]
+Files = Mapping[str, bytes | Path]
 
 
 class SageMaker(Target):
@@ -116,6 +127,7 @@ class SageMaker(Target):
         files: Files,
         framework: tuple[str | None, str | None],
         watcher: Watcher,
+        payload: Payload | None = None,
     ) -> "TrainingJob":
         """`framework` has the versions of torch and Python, for an image that is looked up."""
         with _calling_aws():
@@ -128,7 +140,14 @@ class SageMaker(Target):
             name = f"{self._name[:36]}-{stamp}-{os.urandom(3).hex()}"
             output = self._output or _default_bucket(session)
             job = TrainingJob(name, f"{output}/{name}", session.region_name, self._profile)
-            own = {ORDER: json.dumps({**order, "job": job.fields | {"profile": None}}).encode()}
+            parts = chunks.split(payload.file, payload.cuts) if payload else []
+            listed = [(part.position, part.size, part.name) for part in parts]
+            order = {**order, "job": job.fields | {"profile": None}, "chunks": listed}
+            own = {ORDER: json.dumps(order).encode()}
+            if payload is not None:
+                job.store_values(payload.file, [p for p in parts if p.is_worth_storing], watcher)
+                small = (part.read(payload.file) for part in parts if not part.is_worth_storing)
+                own[_SMALL_CHUNKS] = b"".join(small)
             with _archive({**files, **own}, self._requirements) as archive:
                 _upload(session.client("s3"), archive, *job.place("source.tar.gz"), watcher)
             if order.get("link_timeout"):
@@ -215,25 +234,30 @@ def _default_bucket(session: Any) -> str:
 
 
 def _upload(s3: Any, file: IO[bytes], bucket: str, key: str, watcher: Watcher) -> None:
-    """boto3's threads send the parts, and this one draws the bar and takes an interrupt."""
     from boto3.s3.transfer import ProgressCallbackInvoker, TransferConfig, create_transfer_manager
 
-    bars, transfer = Bars([]), Transfer(True, os.fstat(file.fileno()).st_size)
-    bars.add("S3", transfer)
     sent: list[int] = []  # A part that is tried again counts backwards first.
     with create_transfer_manager(s3, TransferConfig()) as manager:
         upload = manager.upload(
             file, bucket, key, subscribers=[ProgressCallbackInvoker(sent.append)]
         )
-        is_done = False
-        while not is_done:
-            time.sleep(TICK)
-            if is_done := upload.done():
-                upload.result()
-            transfer.done = transfer.total if is_done else min(sum(sent), transfer.total - 1)
-            for report in bars.reports():
-                watcher.handle(0, report)
-            watcher.tick()
+        _await_uploads([upload], os.fstat(file.fileno()).st_size, sent, watcher)
+
+
+def _await_uploads(futures: Sequence[Any], total: int, sent: list[int], watcher: Watcher) -> None:
+    """Other threads send, and this one draws the bar and takes an interrupt."""
+    bars, transfer = Bars([]), Transfer(True, total)
+    bars.add("S3", transfer)
+    while futures:
+        time.sleep(TICK)
+        ended = [each for each in futures if each.done()]
+        for each in ended:
+            each.result()
+        futures = list({*futures} - {*ended})
+        transfer.done = min(sum(sent), total - 1) if futures else total
+        for report in bars.reports():
+            watcher.handle(0, report)
+        watcher.tick()
 
 
 def find_image(region: str, instance_type: str, torch: str | None, python: str | None) -> str:
@@ -284,9 +308,7 @@ def _archive(files: Files, requirements: Iterable[str]) -> Iterator[Any]:
                 else:
                     entry = tarfile.TarInfo(name)
                     entry.size, entry.mtime = len(source), int(time.time())
-                    archive.addfile(
-                        entry, io.BytesIO(source) if isinstance(source, bytes) else source
-                    )
+                    archive.addfile(entry, io.BytesIO(source))
         file.seek(0)
         yield file
 
@@ -326,6 +348,60 @@ class TrainingJob:
         """The bucket and the key of a file in its folder."""
         bucket, _, key = f"{self.folder}/{name}".removeprefix("s3://").partition("/")
         return bucket, key
+
+    def _values(self) -> tuple[str, str]:
+        """The bucket and the prefix of the chunks that jobs share."""
+        bucket, key = self.place("")
+        return bucket, f"{key.removesuffix(f'{self.name}/')}{_VALUES}/"
+
+    def store_values(self, file: Descriptor, parts: Sequence[Chunk], watcher: Watcher) -> None:
+        """Upload those that no earlier job has left, and delete what none has used for long."""
+        s3, (bucket, prefix), sent = self._client("s3"), self._values(), list[int]()
+        pages = s3.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix)
+        days = {
+            each["Key"]: (time.time() - each["LastModified"].timestamp()) / _DAY
+            for each in filter(None, pages.search("Contents[]"))
+            if re.fullmatch("[0-9a-f]{32}", each["Key"].removeprefix(prefix))
+        }
+        wanted = {prefix + part.name: part for part in parts}
+
+        def renew(key: str) -> None:
+            if key in wanted and key not in days:
+                s3.put_object(Bucket=bucket, Key=key, Body=wanted[key].read(file))
+                sent.append(wanted[key].size)
+            elif key in wanted:  # A copy onto itself makes it new, and sends nothing.
+                source = {"Bucket": bucket, "Key": key}
+                s3.copy_object(**source, CopySource=source, MetadataDirective="REPLACE")
+            else:
+                with suppress(s3.exceptions.ClientError):  # The user may lack that right.
+                    s3.delete_object(Bucket=bucket, Key=key)
+
+        new = [key for key in wanted if key not in days]
+        old = [key for key in days if days[key] > (1 if key in wanted else _UNUSED_DAYS)]
+        pool = ThreadPoolExecutor(_AT_ONCE)
+        try:
+            futures = [pool.submit(renew, key) for key in (*new, *old)]
+            _await_uploads(futures, sum(wanted[key].size for key in new), sent, watcher)
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def fetch_payload(self, listed: Iterable[tuple[int, int, str]]) -> Descriptor:
+        """In the job, from its order's list of chunks."""
+        parts = [Chunk(position, size, bytes.fromhex(name)) for position, size, name in listed]
+        file, (bucket, prefix) = descriptors.anonymous_file(), self._values()
+
+        def fetch(part: Chunk) -> None:
+            key = prefix + part.name
+            if not part.restore(file, s3.get_object(Bucket=bucket, Key=key)["Body"].read()):
+                raise MachineError(f"s3://{bucket}/{key} is damaged. Delete it, and launch again.")
+
+        with open(_SMALL_CHUNKS, "rb") as small:
+            for part in (each for each in parts if not each.is_worth_storing):
+                memory.write(file, memoryview(small.read(part.size)), part.position)
+        with _calling_aws(), ThreadPoolExecutor(_AT_ONCE) as pool:
+            s3 = self._client("s3")
+            list(pool.map(fetch, (each for each in parts if each.is_worth_storing)))
+        return file
 
     def status(self) -> JobStatus:
         with _calling_aws():

@@ -31,7 +31,7 @@ class Returned:
 @dataclass(frozen=True)
 class Call:
     payload: Payload
-    """The function, its arguments, its keyword arguments, and the values to watch by name."""
+    """It ends with the function, its arguments, its keywords, and the values to watch by name."""
     wanted: bool = True
     in_background: bool = False
     """Whether it may be paused, and any kernel may come for its result."""
@@ -48,7 +48,7 @@ class Call:
             return self._call(rank)
 
     def _call(self, rank: Rank) -> Returned:
-        (function, args, kwargs, watched), entered = rank.unpack(self.payload)
+        (*_, function, args, kwargs, watched), entered = rank.unpack(self.payload)
         args = args if self.item is None else [args[self.item]]
         witness = _Witness([each for each in entered if isinstance(each, torch.nn.Module)])
         writes = Writes(watched)

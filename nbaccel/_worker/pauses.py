@@ -24,7 +24,7 @@ class _Pause:
 
 
 class Pauses:
-    """For the thread that makes it. `hold`, `agree` and `end` are for the side thread.
+    """For the thread that makes it. The side thread calls `restart`, `hold`, `agree` and `end`.
 
     Args:
         serve: Takes tasks until the pause has ended.
@@ -39,6 +39,10 @@ class Pauses:
 
     def count_updates(self) -> None:
         register_optimizer_step_post_hook(self._after_step)
+
+    def restart(self) -> None:
+        """For a new cell: an earlier one may have left the ranks with different counts."""
+        self._updates, self._pause = 0, None
 
     def hold(self, number: int) -> None:
         with self._changed:

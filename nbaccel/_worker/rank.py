@@ -219,6 +219,8 @@ class Rank:
             _log.debug("received %s", type(message).__name__)
         match message:
             case RunTask():
+                if message.number:
+                    self.pauses.restart()
                 self._interrupts.reset()
                 self._tasks.put(message)
             case Stop():

@@ -8,7 +8,7 @@ from IPython.core.error import UsageError
 from IPython.display import display
 
 from nbaccel._display import surface
-from nbaccel._runtime.topology import naming
+from nbaccel._runtime.topology import name_ranks
 from nbaccel.magics import _control, _options, _script, _status
 from nbaccel.magics._code import Code
 from nbaccel.magics._session import Session
@@ -111,7 +111,8 @@ def pull(_shell: Any, options: Namespace) -> None:
         why = "is damaged" if first in session.health.damaged else "cannot answer"
         session.pull(names, [rank], as_list=False)
         if rank != first:
-            surface.current().note(f"Pulled from rank {rank}, since rank {first} {why}.")
+            source, unfit = name_ranks([rank]), name_ranks([first])
+            surface.current().note(f"Pulled from {source}, since {unfit} {why}.")
 
 
 def run(_shell: Any, options: Namespace) -> None:
@@ -125,8 +126,7 @@ def run(_shell: Any, options: Namespace) -> None:
 
 
 def stacks(_shell: Any, _: Namespace) -> None:
-    with naming((session := _control.require()).group.machines):
-        print(session.stacks())
+    print(_control.require().stacks())
 
 
 def debug(_shell: Any, options: Namespace) -> None:

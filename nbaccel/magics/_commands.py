@@ -46,9 +46,10 @@ class Commands(Magics):
     def distributed(self, line: str, cell: str) -> None:
         with _without_plumbing():
             options = _options.CELL.read(_options.split(line))
-            from nbaccel.magics import _actions
+            from nbaccel.magics import _actions, _control
 
-            _actions.run_cell(self.shell, options, line, cell)
+            with _control.naming_machines():
+                _actions.run_cell(self.shell, options, line, cell)
 
     @line_magic
     def nbaccel(self, line: str) -> Any:
@@ -61,9 +62,10 @@ class Commands(Magics):
                 hint = hint or f" There are {', '.join(_options.COMMANDS)}."
                 raise UsageError(f"%nbaccel has no command {command!r}.{hint}")
             options: argparse.Namespace = _options.COMMANDS[command].read(words)
-            from nbaccel.magics import _actions
+            from nbaccel.magics import _actions, _control
 
-            getattr(_actions, command)(self.shell, options)
+            with _control.naming_machines():
+                getattr(_actions, command)(self.shell, options)
 
     distributed.__doc__ = _options.CELL.format_help()
     nbaccel.__doc__ = "\n\n".join(

@@ -4,7 +4,7 @@ import ast
 import re
 import shlex
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from nbaccel._driver.background import kept
 from nbaccel._driver.workers import WorkerGroup
 from nbaccel._host import plan
 from nbaccel._job import reports
+from nbaccel._runtime.topology import naming
 from nbaccel._serialization.shared_objects import SharedObjects
 from nbaccel._targets.base import LiveTarget
 from nbaccel.errors import ConfigError, MachineError, RankError
@@ -60,6 +61,10 @@ def running_cell() -> Iterator[None]:
 
 def running() -> Session | None:
     return _session
+
+
+def naming_machines() -> AbstractContextManager[None]:
+    return naming(_session.group.machines if _session else {})
 
 
 def require() -> Session:
@@ -250,4 +255,5 @@ def _after_cell(result: Any) -> None:
         with suppress(SyntaxError, RecursionError):
             text = _session.transform(_RUNS_ITS_BODY.sub("", result.info.raw_cell))
             usage = names.analyse(ast.parse(text))
-    _session.after_cell(usage, error)
+    with naming_machines():
+        _session.after_cell(usage, error)

@@ -6,6 +6,7 @@ from nbaccel._display import surface
 from nbaccel._driver import keyboard
 from nbaccel._driver.workers import WorkerGroup
 from nbaccel._job import reports
+from nbaccel._runtime.topology import on_machine
 from nbaccel.errors import ConfigError, NbaccelError
 from nbaccel.magics._background import BackgroundCell, LastCell, replay
 
@@ -43,8 +44,9 @@ class Following:
             self._mention_unseen_error()
         elif running.question and not running.has_mentioned_question:
             running.has_mentioned_question = True
+            rank = running.question.rank
             surface.current().note(
-                f"rank {running.question.rank} waits at a breakpoint() or input() in the "
+                f"rank {rank}{on_machine(rank)} waits at a breakpoint() or input() in the "
                 "background. `%nbaccel show` lets you answer."
             )
 

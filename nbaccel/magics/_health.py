@@ -7,7 +7,7 @@ from nbaccel._driver.foreground import Foreground
 from nbaccel._driver.workers import WorkerGroup
 from nbaccel._job import reports, stopping
 from nbaccel._protocol.messages import Failed
-from nbaccel._runtime.topology import name_ranks, naming
+from nbaccel._runtime.topology import name_ranks
 from nbaccel.errors import NbaccelError, RankDiedError
 from nbaccel.magics._sharing.tracking import Sharing
 from nbaccel.magics._tasks.cells import TakeAssigned
@@ -133,8 +133,7 @@ class Health:
             death = self._group[dead[0]].death
             if dead[0] in known_dead or death is None:
                 raise RankDiedError(self._after_death(), dead[0])
-            with naming(self._group.machines):
-                error: NbaccelError = reports.died(dead[0], death, self._group[dead[0]].output, {})
+            error: NbaccelError = reports.died(dead[0], death, self._group[dead[0]].output, {})
             if eviction := self._group.eviction():
                 error = eviction.cause
             raise reports.extend(error, self._after_death())

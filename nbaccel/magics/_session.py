@@ -50,7 +50,8 @@ class Session:
         try:
             self._process_state = self.group.kernel_state()
             with attend(self.group) as cell:
-                cell.run(dict.fromkeys(self.group.ranks, cells.Begin(self.name is not None)))
+                begin = cells.Begin(self.name is not None, self.plan.is_scheduled)
+                cell.run(dict.fromkeys(self.group.ranks, begin))
         except BaseException:
             self.group.close()
             raise
@@ -232,7 +233,7 @@ class Session:
         rank = failed[0] if rank is None else rank
         if rank not in failed:
             raise ConfigError(
-                f"rank {rank} raised nothing in the last cell; {name_ranks(failed)} did."
+                f"{name_ranks([rank])} raised nothing in the last cell; {name_ranks(failed)} did."
             )
         with attend(self.group, [rank]) as cell:
             self.health.make_ready(cell, [rank], collective=False)

@@ -10,14 +10,17 @@ from nbaccel._driver import far
 from nbaccel._driver.background import mirrors
 from nbaccel._driver.far import FarPlan
 from nbaccel._ipc.descriptors import Descriptor
-from nbaccel._remote import machines, messages
+from nbaccel._remote import chunks, machines, messages
 from nbaccel._remote.links import Link, Watcher
 from nbaccel._runs.folder import RunFolder
 from nbaccel._runs.tunnel import Gather, Join, Submit
 from nbaccel._targets.ssh import SSH
 from nbaccel._worker.call import Call
 
-_TO_START_PYTHON = ("PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "LD_LIBRARY_PATH", "TMPDIR")
+_FOR_THE_GATEWAY = (
+    *("PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "LD_LIBRARY_PATH", "TMPDIR"),
+    *(chunks.FOLDER, chunks.LIMIT, "XDG_CACHE_HOME"),
+)
 """Of the variables that travel, the only ones that are stored."""
 
 
@@ -62,7 +65,7 @@ def _way_back(home: SSH, plan: FarPlan, path: str) -> dict[str, Any]:
         "command": route.command,
         "python": route.remedy.python,
         "ssh": route.remedy.ssh,
-        "environment": {name: variables[name] for name in _TO_START_PYTHON if name in variables},
+        "environment": {name: variables[name] for name in _FOR_THE_GATEWAY if name in variables},
         "link_timeout": home._link_timeout,
         "folder": path,
     }

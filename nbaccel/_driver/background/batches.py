@@ -1,6 +1,5 @@
 """A launch on SageMaker. It is always a run with a folder here, which has what the job leaves."""
 
-import mmap
 import pickle
 import sys
 import threading
@@ -24,7 +23,7 @@ from nbaccel._targets.sagemaker import SageMaker, TrainingJob
 from nbaccel._timing import report
 from nbaccel.errors import MachineError, NbaccelError
 
-CODE, LAUNCH, PAYLOAD = "code", "nbaccel_launch.pickle", "nbaccel_call.payload"
+CODE, LAUNCH = "code", "nbaccel_launch.pickle"
 """In the job's folder."""
 
 
@@ -53,12 +52,13 @@ def submit(
     launch, shared = BatchLaunch(settings, far.origin_for(target), *how), SharedObjects(False)
     ranks = (settings.num_processes or 0) * target._machines
     packed = calls.pack(function, args, kwargs, shared, ranks or 2, in_background=True)
-    files: dict[str, Any] = {f"{CODE}/{n}": data for n, data in code.collect(settings).items()}
+    own = code.collect(settings)
+    files = {f"{CODE}/{name}": data for name, data in own.items() if data != code.STAYS}
     files[LAUNCH] = pickle.dumps(replace(launch, contents_at=packed.payload.contents_at))
-    files[PAYLOAD] = mmap.mmap(packed.payload.file.fileno(), 0, access=mmap.ACCESS_READ)
     order = {
         "environment": launch.origin.state.environment,
         "versions": versions.ours(),
+        "staying": [name for name, data in own.items() if data == code.STAYS],
         "with_shell": sources.ipython_shell() is not None,
         "link_timeout": None if background else target._link_timeout,
     }
@@ -71,7 +71,8 @@ def submit(
         with far.watched() as watcher:
             watcher.status("Uploading the job.")
             watcher.tick()
-            job = target._submit(order, files, (torch, "py{}{}".format(*sys.version_info)), watcher)
+            framework = torch, "py{}{}".format(*sys.version_info)
+            job = target._submit(order, files, framework, watcher, packed.payload)
     except BaseException:
         made.remove()
         raise

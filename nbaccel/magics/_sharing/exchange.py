@@ -12,6 +12,7 @@ from nbaccel._driver import keyboard
 from nbaccel._driver.foreground import Foreground, attend
 from nbaccel._driver.workers import WorkerGroup
 from nbaccel._job import reports
+from nbaccel._runtime.topology import on_machine
 from nbaccel.errors import ConfigError, NbaccelError, RankError
 from nbaccel.magics import _records
 from nbaccel.magics._sharing import activity, modules, names, whereabouts
@@ -95,7 +96,8 @@ class Exchange:
         known = cell.run(dict.fromkeys(self._group.free_ranks, receiving.ListNames()))
         for rank, name in ((r, n) for r in ranks for n in wanted if n not in known[r]):
             hint = whereabouts.for_rank(name, rank, known, self._names_in_kernel(), pulling=True)
-            raise ConfigError(f"rank {rank} has no variable `{name}`. {hint}".strip())
+            who = f"rank {rank}{on_machine(rank)}"
+            raise ConfigError(f"{who} has no variable `{name}`. {hint}".strip())
 
     def take_pulled(
         self, cell: Foreground, ranks: Sequence[int], pulled: Mapping[str, Any]

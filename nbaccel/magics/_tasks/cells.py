@@ -43,10 +43,14 @@ class Notebook:
 @dataclass(frozen=True)
 class Begin:
     is_kept: bool = False
+    is_scheduled: bool = False
+    """Whether a scheduler's warning may have to stop a cell at an update."""
 
     def run(self, rank: Rank, /) -> None:
         rank.known = frozenset() if self.is_kept else None
         rank.own(Notebook)
+        if self.is_scheduled:
+            rank.pauses.count_updates()
         optimizer_steps.track()
         regrouping.track_replicated_modules()
         rank.namespace["accelerator"] = Accelerator()
