@@ -36,8 +36,9 @@ SchedulerParameters=batch_sched_delay=0
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 ReturnToService=2
-NodeName=gpu01 NodeHostname=gpu01 NodeAddr=127.0.0.1 Port=17001 CPUs=16
-NodeName=gpu02 NodeHostname=gpu02 NodeAddr=127.0.0.2 Port=17002 CPUs=16
+GresTypes=gpu
+NodeName=gpu01 NodeHostname=gpu01 NodeAddr=127.0.0.1 Port=17001 CPUs=16 Gres=gpu:4
+NodeName=gpu02 NodeHostname=gpu02 NodeAddr=127.0.0.2 Port=17002 CPUs=16 Gres=gpu:4
 PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
 PartitionName=all Nodes=gpu[01-02] Default=YES State=UP PriorityTier=1 GraceTime=30
@@ -72,6 +73,9 @@ class Cluster:
         # pytest's folders are too long for a socket's path.
         self._home = home = Path(tempfile.mkdtemp(prefix="slurm-"))
         (home / "slurm.conf").write_text(_CONFIG.format(home=home))
+        # SLURM only counts these and hands them out. torch sees no GPU.
+        devices = ("zero", "full", "random", "urandom")
+        (home / "gres.conf").write_text("".join(f"Name=gpu File=/dev/{n}\n" for n in devices))
         names = {**NODES, "localhost head": "127.0.0.1"}
         (home / "hosts").write_text("".join(f"{ip} {name}\n" for name, ip in names.items()))
         (home / "munge.key").write_bytes(os.urandom(128))

@@ -33,7 +33,8 @@ StrictModes no
 UsePAM no
 PermitRootLogin prohibit-password
 PasswordAuthentication yes
-SetEnv MACHINE={name} PYTHONPATH={path} HOME={own} TMPDIR={own}/tmp {more}
+AcceptEnv CUDA_VISIBLE_DEVICES
+SetEnv MACHINE={name} PYTHONPATH={own}/site:{path} HOME={own} TMPDIR={own}/tmp {more}
 """
 _START = """\
 set -e
@@ -112,6 +113,7 @@ class Machine:
     def __init__(self, name, home, hidden):
         self.home, address = home / name, ADDRESSES[name]
         (self.home / "tmp").mkdir(parents=True)
+        (self.home / "site").mkdir()
         self.address, self._hidden = (address, free_port(address)), hidden
         self._config = server_config(name, home, *self.address)
         self.relay = Relay(self.address)

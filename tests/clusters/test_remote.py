@@ -1,11 +1,16 @@
 """The parts of a launch on other machines that need no other machine."""
 
+import ctypes
+import errno
 import os
 import pickle
 import socket
 import subprocess
 import sys
+import threading
 import time
+from contextlib import closing
+from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
@@ -16,10 +21,13 @@ from hypothesis import strategies as st
 import nbaccel
 from nbaccel._cli.main import main
 from nbaccel._config.settings import Settings
+from nbaccel._driver import calls
+from nbaccel._driver.far_group import FarGroup
 from nbaccel._ipc import descriptors
 from nbaccel._protocol.messages import Failed, Snapshot
-from nbaccel._remote import code, reducers, versions
-from nbaccel._remote.machines import Clock
+from nbaccel._remote import chunks, code, reducers, versions
+from nbaccel._remote.links import Link
+from nbaccel._remote.machines import Clock, Machines
 from nbaccel._remote.stream import Stream
 from nbaccel._runtime.flight_recorder import Channel
 from nbaccel._runtime.topology import name_ranks, naming
@@ -27,16 +35,17 @@ from nbaccel._serialization import unpacking
 from nbaccel._serialization.packing import ToKernel
 from nbaccel._serialization.shared_objects import SharedObjects
 from nbaccel._targets import joined, slurm
+from nbaccel._worker import failures
 from nbaccel.errors import ConfigError
 
 MEGABYTE = 1 << 20
 
 
-@pytest.fixture
-def send():
+def connect(cache=None):
     """Passes a value over a stream that keeps 10 MiB. Gives the new megabytes that it took."""
     one, other = descriptors.socket_pair()
     near, far = Stream(one, one, 60, room=10 * MEGABYTE), Stream(other, other, 60)
+    far.cache = cache
 
     def send(*values):
         packer = ToKernel(SharedObjects())
@@ -50,8 +59,27 @@ def send():
             assert torch.equal(ours, theirs) if torch.is_tensor(ours) else ours == theirs
         return round(near.transfers.pop().total / MEGABYTE) if near.transfers else 0
 
-    yield send
-    near.close()
+    send.close = near.close
+    return send
+
+
+@pytest.fixture
+def send():
+    yield (send := connect())
+    send.close()
+
+
+@pytest.fixture
+def new_agent(tmp_path, monkeypatch):
+    """Each call sends to another, on a machine whose disk keeps 10 MiB in `tmp_path`."""
+
+    def send(*values):
+        with closing(connect(chunks.disk_cache())) as send:
+            return send(*values)
+
+    monkeypatch.setenv("NBACCEL_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("NBACCEL_CACHE_GB", str(10.1 * MEGABYTE / 1e9))
+    return send
 
 
 def megabytes(count):
@@ -70,6 +98,103 @@ def test_the_other_end_keeps_only_what_it_has_room_for(send):
     first, second, third, huge = map(megabytes, (4, 4, 4, 11))
     assert [send(each) for each in (first, second, first, third)] == [4, 4, 0, 4]
     assert [send(each) for each in (huge, huge, first, second)] == [11, 11, 0, 4]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "lambda: len(texts) + {edit}, ()",
+        "lambda rows: {edit}, (Rows(texts),)",
+        "functools.partial(lambda rows: {edit}, {{'train': texts}}), ()",
+    ],
+)
+def test_a_long_list_keeps_its_chunks_when_the_function_changes(call, monkeypatch):
+    def pack(edit):
+        function, args = eval(call.format(edit=edit), vars(notebook))
+        payload = calls.pack(function, args, {}, SharedObjects(False), 2).payload
+        return {part.digest: part.size for part in chunks.split(payload.file, payload.cuts)}
+
+    monkeypatch.setitem(sys.modules, "__main__", notebook := ModuleType("__main__"))
+    exec("import functools\nclass Rows(list): pass", vars(notebook))
+    notebook.texts = [{"text": f"{n:0100}"} for n in range(20_000)]
+    before, after = pack("1"), pack("len('an edit')")
+    assert sum(after.values()) > 2 * MEGABYTE
+    assert sum(after[digest] for digest in after.keys() - before.keys()) < 10_000
+
+
+def test_a_later_agent_is_sent_only_what_has_changed_or_is_damaged(new_agent, tmp_path):
+    tensor = megabytes(8)
+    assert [new_agent(tensor), new_agent("a longer start", tensor)] == [8, 0]
+    tensor[0] += 1
+    assert new_agent(tensor) == 4
+    files = list((tmp_path / "values").iterdir())
+    assert {path.stat().st_mode & 0o777 for path in files} == {0o600}
+    files[0].write_bytes(bytes(4 * MEGABYTE))
+    assert [new_agent(tensor), new_agent(tensor)] == [4, 0]
+
+
+def test_the_disk_keeps_what_fits_and_was_used_last_for_a_week(new_agent, tmp_path):
+    def age(days):
+        for path in (tmp_path / "values").iterdir():
+            os.utime(path, (0, path.stat().st_mtime - days * 86_400))
+
+    def send(value):
+        sent = new_agent(value)
+        age(0.01)
+        assert sum(path.stat().st_size for path in tmp_path.glob("values/*")) <= 10 * MEGABYTE
+        return sent
+
+    first, second, third, huge = map(megabytes, (4, 4, 4, 16))
+    assert list(map(send, (first, second, first, third, first, second))) == [4, 4, 0, 4, 0, 4]
+    (notes := tmp_path / "values/notes").touch()
+    age(7)
+    assert list(map(send, (first, second, huge, huge))) == [0, 4, 16, 8] and notes.exists()
+
+
+def test_a_full_disk_gets_its_room_back_and_the_value_arrives(new_agent, tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.EDQUOT, "Disk quota exceeded")
+
+    new_agent(megabytes(2))
+    monkeypatch.setattr(chunks.os, "replace", full)
+    assert new_agent(megabytes(5)) == 5 and not list(tmp_path.glob("values/*"))
+
+
+def test_a_cache_that_others_can_write_to_is_not_used(new_agent, tmp_path, monkeypatch):
+    monkeypatch.setenv("NBACCEL_CACHE_DIR", str(tmp_path / "nbaccel"))
+    new_agent(value := megabytes(2))
+    (tmp_path / "nbaccel/values").chmod(0o777)
+    with pytest.raises(ConfigError, match="cannot be used: other users can write"):
+        new_agent(value)
+    monkeypatch.delenv("NBACCEL_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert new_agent(value) == 2
+    (tmp_path / "nbaccel/values").chmod(0o700)
+    assert new_agent(value) == 0
+
+
+def test_the_cache_can_be_turned_off_and_a_bad_size_is_refused(new_agent, tmp_path, monkeypatch):
+    monkeypatch.setenv("NBACCEL_CACHE_GB", "0")
+    assert new_agent(megabytes(2)) == 2 and not list(tmp_path.iterdir())
+    for size in ("5G", "-1", "nan"):
+        monkeypatch.setenv("NBACCEL_CACHE_GB", size)
+        with pytest.raises(ConfigError, match="a number of gigabytes"):
+            chunks.disk_cache()
+
+
+def test_a_cell_ends_only_once_the_agents_have_been_told_to_be_patient():
+    """The next cell may hold the GIL, and a message that had not left would stay here."""
+    one, other = descriptors.socket_pair()
+    near = Stream(one, one, 60)
+    group = FarGroup.__new__(FarGroup)
+    group.host, group.clock = Machines([Link("gpu1", near)], [[0]]), time.monotonic
+    group.plan, group._patience = SimpleNamespace(target=nbaccel.SSH("gpu1")), 900
+    with group.in_foreground():
+        near.send(bytes(MEGABYTE))  # It fills the socket until the other end reads.
+        (reader := threading.Timer(0.2, Stream, (other, other, 60))).start()
+    assert near.unsent == 0
+    reader.join()
+    near.close()
 
 
 def test_a_stream_is_kept_open_by_heartbeats_and_ends_without_them():
@@ -155,7 +280,7 @@ def test_the_files_that_travel_are_those_that_can_be_imported(tmp_path, monkeypa
     monkeypatch.setattr(code.inventory.take(), "own", {})
     settings = Settings(deepspeed_config={"deepspeed_config_file": str(tmp_path / "ds.json")})
     code.write(there := tmp_path / ".there", before := code.collect(settings))
-    assert {name for name in before if name[0] != "."} == wanted
+    assert {name for name in before if (there / name).exists() and name[0] != "."} == wanted
     with open(
         code.with_files_in(there, settings).deepspeed_config["deepspeed_config_file"]
     ) as file:
@@ -163,6 +288,36 @@ def test_the_files_that_travel_are_those_that_can_be_imported(tmp_path, monkeypa
     (tmp_path / "src/model.py").unlink()
     code.write(there, code.changes(before, code.collect(settings)))
     assert not (there / "src").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "use"),
+    [
+        ("weights.pt", torch.load),
+        ("_C.so", ctypes.CDLL),
+        ("_C.so", torch.ops.load_library),
+        ("large.json", open),
+        ("my data/a.txt", open),
+        ("assets/deep/a.txt", os.stat),
+    ],
+)
+def test_a_packages_file_that_has_stayed_is_named(name, use, tmp_path, monkeypatch):
+    (path := tmp_path / "pack" / name).parent.mkdir(parents=True)
+    path.write_bytes(bytes(MEGABYTE + 1 if "large" in name else 1))
+    (tmp_path / "pack/__init__.py").touch()
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    monkeypatch.setattr(code.inventory.take(), "own", {})
+    code.write(there := tmp_path / ".there", code.collect(Settings()))
+    monkeypatch.undo()
+    headlines = []
+    for each in (name, "never-was"):
+        with pytest.raises(OSError) as caught:
+            use(str(there / "pack" / each))
+        headlines.append(failures.report(caught.value).headline)
+    assert [f"pack/{name} has stayed on the kernel" in each for each in headlines] == [True, False]
+    if name.count("/") == 0:  # It may be a cache that the package fills.
+        (there / "pack" / name).write_text("made there")
+        assert (there / "pack" / name).read_text() == "made there"
 
 
 @pytest.mark.parametrize(

@@ -6,13 +6,20 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
+from nbaccel._ipc import descriptors
+from nbaccel._remote import chunks
+from nbaccel._remote.links import Callbacks
+from nbaccel._targets import sagemaker
+from nbaccel.errors import MachineError
+from tests.cli.support import free_port
 from tests.clusters import training
 from tests.clusters.aws import AWS, ROLE
-from tests.clusters.sshd import REPOSITORY, free_port
+from tests.clusters.sshd import REPOSITORY
 from tests.clusters.test_ssh import TRAIN
 from tests.support import preamble
 from tests.support.kernel import Kernel
@@ -70,45 +77,71 @@ def test_training_on_two_instances_matches_one_process(kernel, aws):
     assert kernel.value("len(nbaccel.runs())") == 0
 
 
-def test_a_background_job_is_found_by_another_kernel_and_raises_its_error(kernel, tmp_path):
-    first = start(tmp_path)
+def test_a_kernels_death_stops_a_foreground_job_and_not_a_background_one(kernel, tmp_path):
+    (tmp_path / "shop").mkdir()
+    (tmp_path / "shop/__init__.py").touch()
+    (tmp_path / "shop/weights.bin").touch()
+    doomed = start(tmp_path)
     try:
-        first.run(f"""
+        cell = doomed.run(f"""
+            big = os.urandom(2**23)
             def fails():
+                import shop
                 accelerator = Accelerator()
                 if rank() == 1:
-                    print("about to fail")
-                    raise KeyError("missing")
+                    print("about to fail", len(big))
+                    open(os.path.join(*shop.__path__, "weights.bin"))
                 accelerator.wait_for_everyone()
             two = on(2, image_uri="image")
             notebook_launcher(fails, on=two, background=True, name="aws", use_port={free_port()})
         """)
-        assert "cannot reach a SageMaker job" in first.fail("_.pull('model')").traceback
-    finally:
-        first.close()
-    cell = kernel.fail("(run := nbaccel.attach('aws')).result()")
-    assert "rank 1 on 127.0.0.2 raised KeyError: 'missing'" in cell.traceback
-    assert kernel.value("run.output().count('about to fail')") == 1
-    kernel.run("run.delete()")
-
-
-def test_a_foreground_job_lasts_as_long_as_its_kernel(kernel, tmp_path):
-    doomed = start(tmp_path)
-    try:
+        assert "Sending to S3" in cell.text
+        assert "cannot reach a SageMaker job" in doomed.fail("_.pull('model')").traceback
         cell = doomed.start("""
             def dawdle():
                 time.sleep(8)
-                print("still here")
+                print("still here", sum(big))
                 time.sleep(600)
+            print(sum(big), "is the sum")
             notebook_launcher(dawdle, on=on(image_uri="image", link_timeout=5))
         """)
         doomed.follow(cell, until=lambda cell: "still here" in cell.text)
         os.kill(doomed.pid, signal.SIGKILL)
     finally:
         doomed.close()
-    kernel.fail("(run := nbaccel.attach('dawdle-1')).result()")
+    assert f"still here {cell.text.split()[0]}" in cell.text and "Sending to S3" not in cell.text
+    cell = kernel.fail("(run := nbaccel.attach('aws')).result()")
+    assert "rank 1 on 127.0.0.2 raised FileNotFoundError" in cell.traceback
+    assert "weights.bin has stayed on the kernel's machine" in cell.traceback
+    assert kernel.value("run.output().count('about to fail')") == 1
+    kernel.fail("run.delete(); (run := nbaccel.attach('dawdle-1')).result()")
     assert kernel.value("run.status, 'no sign for 5 s' in run.output()") == ("stopped", True)
     kernel.run("run.delete()")
+
+
+def test_values_in_s3_go_when_no_job_has_used_them_for_30_days(aws, tmp_path, monkeypatch):
+    def store(*parts, days_later=0):
+        with monkeypatch.context() as patch:
+            patch.setattr(sagemaker.time, "time", lambda: now() + days_later * 86_400)
+            job.store_values(file, parts, Callbacks())
+        return {each["Key"] for each in s3.list_objects_v2(Bucket="own")["Contents"]}
+
+    s3, now, file = aws.client("s3"), time.time, descriptors.anonymous_file()
+    s3.create_bucket(Bucket="own", CreateBucketConfiguration={"LocationConstraint": "eu-west-1"})
+    s3.put_object(Bucket="own", Key=(other := "a/nbaccel-values/notes"), Body=b"")
+    job = sagemaker.TrainingJob("job", "s3://own/a/job", "eu-west-1")
+    os.write(file.fileno(), os.urandom(2**18))
+    parts = chunks.split(file, [2**17])
+    keys = [f"a/nbaccel-values/{part.name}" for part in parts]
+    assert store(*parts) == store(days_later=29) == {*keys, other}
+    assert store(parts[0], days_later=31) == {keys[0], other}
+    monkeypatch.chdir(tmp_path)
+    Path(sagemaker._SMALL_CHUNKS).touch()
+    listed = [(0, 2**17, parts[0].name)]
+    assert parts[0].read(job.fetch_payload(listed)) == parts[0].read(file)
+    s3.put_object(Bucket="own", Key=keys[0], Body=bytes(2**17))
+    with pytest.raises(MachineError, match=f"{keys[0]} is damaged"):
+        job.fetch_payload(listed)
 
 
 def test_a_waiting_job_says_so_and_an_interrupt_stops_it(kernel, aws, monkeypatch):

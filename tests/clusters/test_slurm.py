@@ -42,8 +42,10 @@ def run(cluster, tmp_path):
 
 def test_the_manuals_batch_script_trains_on_both_nodes(run, tmp_path):
     [script] = re.findall(r"```bash\n(#!/bin/bash\n.*?)```", MANUAL.read_text(), re.DOTALL)
-    (tmp_path / "job.sh").write_text(re.sub(r"#SBATCH --gpus.*\n", "", script))
-    run("sbatch --wait job.sh")
+    (tmp_path / "job.sh").write_text(script)
+    # `sbatch --wait` looks after 2, 10 and 42 seconds.
+    follow = 'while [ "$(squeue -h -j $job)" ]; do sleep 0.2; done; squeue -h -t all -j $job -o %T'
+    assert run(f"job=$(sbatch --parsable job.sh); {follow}").startswith("COMPLETED")
     training.check(tmp_path / "result.pt", lr=0.5, ranks=2)
 
 

@@ -47,6 +47,16 @@ def resuming(steps, trigger):
         raise
     return model, is_first, os.environ["SLURM_JOB_ID"]
 
+def stepping(steps):
+    "It makes no collective call, and rank 1 is the slower one. So only an agreement aligns them."
+    optimizer = torch.optim.SGD([nn.Parameter(torch.zeros(1))])
+    while True:
+        time.sleep(0.05 + 0.01 * rank())
+        steps.append(None)
+        optimizer.step()
+        if len(steps) == 20 and rank() == 1:
+            print("going")
+
 def undisturbed(steps):
     model, optimizer, _ = build(6)
     for _ in range(steps):
@@ -105,14 +115,16 @@ def test_training_matches_one_process_and_options_stay_text(kernel, run):
     cell = kernel.run("""
         big = torch.randint(256, (2**23,), dtype=torch.uint8)
         def work():
-            names = "SLURMD_NODENAME GREETING KERNELS_SECRET".split()
+            names = "SLURMD_NODENAME GREETING KERNELS_SECRET CUDA_VISIBLE_DEVICES".split()
             return train(3), [*map(os.environ.get, names)], big + 1
-        odd = on(comment="a b'; $(touch ran)", setup=["echo noise", "export GREETING=hello"])
-        got = notebook_launcher(work, num_processes=2, on=odd, results="all")
+        lines = ["echo noise", "export GREETING=hello"]
+        odd = on(gpus_per_node=2, comment="a b'; $(touch ran)", setup=lines)
+        got = notebook_launcher(work, on=odd, results="all")
     """)
     assert kernel.value("distance(got[0][0], in_one_process(12, 3))") < 1e-5
     nodes = ("gpu01", "gpu01", "gpu02", "gpu02")
-    assert kernel.value("[each[1] for each in got]") == [[node, "hello", None] for node in nodes]
+    assert kernel.value("[each[1] for each in got]") == [[n, "hello", None, "0,1"] for n in nodes]
+    assert "torch sees no GPU on gpu01" in cell.text
     assert kernel.value("all(torch.equal(each[2], big + 1) for each in got)")
     assert "hostname of the client socket" not in cell.text  # The nodes have no name server.
     assert "Comment=a b'; $(touch ran)" in run(f"scontrol show job {job_of(cell)}")
@@ -157,7 +169,12 @@ def test_a_time_limit_is_named_after_the_ranks_have_saved(kernel, run):
 
 
 def test_a_pre_empted_job_is_queued_again_and_ends_as_an_undisturbed_one(kernel, run):
-    launch = "model, *facts = notebook_launcher(resuming, (300, 'pre'), on=on(), max_restarts=1)"
+    launch = """
+        large = torch.rand(2**22)
+        def work():
+            return *resuming(300, "pre"), large.sum().item()
+        model, *facts, total = notebook_launcher(work, on=on(), max_restarts=1)
+    """
     cell = going(kernel, launch)
     first = job_of(cell)
     run("sbatch --partition=urgent --nodes=2 --exclusive --output=/dev/null --wrap=true")
@@ -165,29 +182,41 @@ def test_a_pre_empted_job_is_queued_again_and_ends_as_an_undisturbed_one(kernel,
     assert f"Restart 1 of 1, after: SLURM job {first} was pre-empted." in cell.text
     assert kernel.value("facts") == [False, job_of(cell)] != [False, first]
     assert kernel.value("distance(model, undisturbed(300))") < 1e-5
+    assert cell.text.count("Sending to") == 1  # not for the second job
+    assert kernel.value("total") == pytest.approx(kernel.value("large.sum().item()"))
 
 
-@pytest.mark.parametrize("keep", ["", "--keep limited"])
-def test_a_cell_names_the_time_limit_and_the_next_can_save(kernel, run, keep):
-    job = job_of(kernel.run(f"far = on(time=9, warn_before=61)\n%nbaccel start --on far {keep}"))
+def stepping_cell(kernel):
+    kernel.run("%%distributed --ranks 1\ntorch.optim.SGD([nn.Parameter(torch.ones(1))]).step()")
+    return going(kernel, "%%distributed\nsteps = []\nstepping(steps)")
+
+
+def assert_stopped_at_one_step(kernel, cell):
+    assert "rank 1 on gpu02" in cell.traceback and "optimizer.step()" in cell.traceback
+    first, second = kernel.on_ranks("len(steps)")
+    assert first == second
+    assert "SLURM" not in kernel.fail("%%distributed\n1 / 0").traceback
+
+
+def test_before_a_time_limit_kept_ranks_stop_at_one_step_and_the_next_cell_can_save(kernel, run):
+    job = job_of(kernel.run("far = on(time=9, warn_before=61)\n%nbaccel start --on far --keep it"))
     try:
-        cell = going(kernel, "%%distributed\nmine = rank()\nendless()")
+        cell = stepping_cell(kernel)
         run(f"scontrol update JobId={job} TimeLimit=1")
         kernel.follow(cell)
         assert f"job {job} is about to reach its time limit of 1:00." in cell.traceback
-        assert "rank 1 on gpu02" in cell.traceback
-        assert kernel.on_ranks("mine") == [0, 1]
-        assert "SLURM" not in kernel.fail("%%distributed\n1 / 0").traceback
+        assert_stopped_at_one_step(kernel, cell)
     finally:
         kernel.run("%nbaccel stop")
 
 
-def test_a_cell_names_a_pre_emption_and_a_later_one_the_end_of_the_job(kernel, run):
+def test_at_a_pre_emption_a_cell_stops_at_one_step_and_a_later_one_names_the_end(kernel, run):
     job = job_of(kernel.run("far = on()\n%nbaccel start --on far"))
     try:
-        cell = going(kernel, "%%distributed\nendless()")
+        cell = stepping_cell(kernel)
         run("sbatch --partition=urgent --nodes=2 --exclusive --output=/dev/null --wrap=true")
         assert f"SLURM job {job} was pre-empted." in kernel.follow(cell).traceback
+        assert_stopped_at_one_step(kernel, cell)
         run(f"scancel --signal=KILL {job}.0 {job}.1")  # as at the end of the grace time
         wait_until(lambda: not sruns(kernel))
         cell = kernel.fail("%%distributed\npass")
@@ -197,7 +226,7 @@ def test_a_cell_names_a_pre_emption_and_a_later_one_the_end_of_the_job(kernel, r
 
 
 def test_a_cancelled_job_is_named_and_not_submitted_again(kernel, run):
-    cell = going(kernel, "notebook_launcher(endless, on=on(), max_restarts=1)")
+    cell = going(kernel, "notebook_launcher(endless, on=on(nodes=1), max_restarts=1)")
     run(f"scancel {job_of(cell)}")
     assert kernel.follow(cell).error["ename"] == "MachineError"
     assert f"SLURM job {job_of(cell)} was cancelled." in cell.traceback
@@ -249,36 +278,32 @@ def via(cluster):  # noqa: F811
     shutil.rmtree(home)
 
 
-def test_through_a_login_node_a_job_ends_with_its_kernel_unless_it_is_in_the_background(via, run):
+def test_through_a_login_node_jobs_outlast_a_busy_kernel_and_only_a_run_its_death(kernel, via, run):
     folder, options = via
-    kernel = start(folder)
+    doomed, go = start(folder), folder.parent / "go"
     try:
-        kernel.run(f"far = on({options}, job_name='back')")
-        kernel.run("notebook_launcher(train, (3,), on=far, background=True, name='via')")
-        going(kernel, f"notebook_launcher(endless, on=on({options}, job_name='front'))")
-        os.kill(kernel.pid, 9)
+        doomed.run(f"""
+            def later():
+                while not os.path.exists({str(go)!r}):
+                    time.sleep(0.1)
+                return train(3)
+            far = lambda name, **more: on({options}, job_name=name, **more)
+            notebook_launcher(later, on=far("back"), background=True, name="via")
+            one = far("magic", nodes=1, link_timeout=5)
+            %nbaccel start --on one
+        """)
+        doomed.run(HOLD_THE_GIL.format(seconds=17))
+        assert run("squeue --noheader --name=magic --format=%T") == "RUNNING"
+        assert doomed.on_ranks("os.environ['SLURMD_NODENAME'][:3]") == ["gpu"]
+        going(doomed, "notebook_launcher(endless, on=far('front', nodes=1))")
+        os.kill(doomed.pid, 9)
     finally:
-        kernel.close()
-    wait_until(lambda: not run("squeue --noheader --name=front"))
-    kernel = start(folder)
-    try:
-        kernel.run("model = nbaccel.attach('via').result()")
-        assert kernel.value("distance(model, in_one_process(12, 3))") < 1e-5
-        assert "Submitted SLURM job" in kernel.value("nbaccel.attach('via').output()")
-    finally:
-        kernel.close()
-
-
-def test_through_a_login_node_the_magics_job_outlasts_a_busy_kernel(via, run):
-    folder, options = via
-    kernel = start(folder)
-    try:
-        kernel.run(f"far = on({options}, nodes=1, link_timeout=5)\n%nbaccel start --on far")
-        kernel.run(HOLD_THE_GIL.format(seconds=17))
-        assert run("squeue --noheader --format=%T") == "RUNNING"
-        assert kernel.on_ranks("os.environ['SLURMD_NODENAME'][:3]") == ["gpu"]
-    finally:
-        kernel.close()
+        doomed.close()
+    wait_until(lambda: run("squeue --noheader --format=%j") == "back")
+    go.touch()
+    kernel.run("model = nbaccel.attach('via').result()")
+    assert kernel.value("distance(model, in_one_process(12, 3))") < 1e-5
+    assert "Submitted SLURM job" in kernel.value("nbaccel.attach('via').output()")
 
 
 def test_a_background_run_is_queued_as_its_job_is_and_stop_cancels_that(kernel, run):

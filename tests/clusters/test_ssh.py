@@ -66,22 +66,22 @@ def start(folder, machines):
 
 @pytest.fixture(scope="module")
 def kernels(folder, machines):
-    kernels = [start(folder, machines)]
-    yield kernels
-    kernels[-1].close()
+    """The one that the tests share, unless one of them has killed it."""
+    yield (kernels := [])
+    for kernel in kernels:
+        kernel.close()
 
 
 @pytest.fixture
-def kernel(kernels):
-    return kernels[-1]
+def kernel(kernels, folder, machines):
+    if not kernels:
+        kernels.append(start(folder, machines))
+    return kernels[0]
 
 
-def kill_and_replace(kernels, machines):
-    old = kernels[-1]
-    os.kill(old.pid, 9)
-    old.close()
-    kernels.append(start(old.cwd, machines))
-    return kernels[-1]
+def kill(kernels):
+    os.kill(kernels[0].pid, 9)
+    kernels.pop().close()
 
 
 def going(kernel, code="notebook_launcher(endless, on=far)"):
@@ -96,7 +96,7 @@ def test_training_matches_one_process(kernel):
     cell = kernel.run("model = notebook_launcher(train, (3,), num_processes=2, on=far)")
     assert kernel.value("type(model) is Net and distance(model, in_one_process(12, 3))") < 1e-5
     assert kernel.value("type(model) is Net")
-    assert "trained on gpu1" in cell.text and "trained on gpu2" in cell.text
+    assert "[ranks 0-1] trained on gpu1" in cell.text and "trained on gpu2" in cell.text
 
 
 def test_only_what_is_named_of_the_environment_travels(kernel, machines, folder):
@@ -125,6 +125,7 @@ def test_the_users_modules_travel_and_follow_edits(kernel, folder):
         "import pathlib\nTAX = 1\n"
         "def price(): return TAX + int(pathlib.Path(__file__).with_name('price.json').read_text())"
     )
+    (folder / "shop/weights.bin").write_text("")
     (folder / "never_imported.py").write_text("VALUE = 10")
     kernel.run("""
         import numpy, shop.prices
@@ -138,16 +139,28 @@ def test_the_users_modules_travel_and_follow_edits(kernel, folder):
     assert kernel.value("notebook_launcher(total, on=far, results='all')") == [19, 19]
     (folder / "never_imported.py").write_text("VALUE = 20")
     assert kernel.value("notebook_launcher(total, on=far, results='all')") == [29, 29]
+    cell = kernel.fail("""
+        def load():
+            return [open(each) for each in shop.prices.pathlib.Path(*shop.__path__).glob("*.bin")]
+        notebook_launcher(load, on=far)
+    """)
+    assert "weights.bin has stayed on the kernel's machine" in cell.traceback
 
 
-def test_an_old_checkout_there_gives_only_its_compiled_parts(kernel, machines, folder, tmp_path):
-    for home, version in ((folder, "new"), (tmp_path, "old")):
-        (home / "lab").mkdir()
+def test_an_old_checkout_there_gives_only_its_compiled_parts(kernel, machines, folder):
+    there = machines["gpu1"].home / "site"  # on its PYTHONPATH
+    for home, version in ((folder, "new"), (there, "old")):
+        (home / "lab").mkdir(parents=True)
         (home / "lab/__init__.py").write_text(f"VERSION = {version!r}")
-    built = shutil.copy(xxhash._xxhash.__file__, tmp_path / "lab")
-    far = machines.target(["gpu1"], env={"PYTHONPATH": f"{tmp_path}:{sshd.REPOSITORY}"})
-    kernel.run("def look():\n import lab._xxhash\n return lab.VERSION, lab._xxhash.__file__")
-    assert kernel.value(f"notebook_launcher(look, on={far})") == ("new", built)
+    built = shutil.copy(xxhash._xxhash.__file__, there / "lab")
+    shutil.copy(built, folder / "lab")
+    kernel.run("""
+        def look():
+            if rank() == 0:
+                import lab._xxhash
+                return lab.VERSION, lab._xxhash.__file__
+    """)
+    assert kernel.value("notebook_launcher(look, on=far)") == ("new", built)
 
 
 def test_a_large_value_goes_once_to_each_machine_until_it_changes(kernel, machines):
@@ -163,7 +176,18 @@ def test_a_large_value_goes_once_to_each_machine_until_it_changes(kernel, machin
     megabytes, text = sent(f"big = torch.randint(9, (2**22,))\n{launch.format('')}")
     assert megabytes == [32, 32] and "Sending to gpu1 and gpu2" in text
     assert sent(launch.format("another=1")) == ([0, 0], "")
+    kernel.run("""
+        rows = [{"id": n, "text": f"{n:0100}"} for n in range(70_000)]
+        def last():
+            return rows[-1]["id"] - 69_999
+    """)
+    assert sent(launch.format("").replace("big.", "last() + big."))[0] == [8, 8]
+    assert sent(launch.format("edit='s'").replace("big.", "last() + big."))[0] == [0, 0]
     assert sent(f"big[5] += 1\n{launch.format('')}")[0] == [4, 4]
+    # A background run has agents of its own, and the first machine's sends to the other's.
+    kernel.run("run = notebook_launcher(lambda: big.sum(), on=far, background=True, results='all')")
+    assert "Sending" not in kernel.run("run.show()").text
+    assert kernel.value("[int(each - big.sum()) for each in run.result()]") == [0, 0]
 
 
 def test_an_error_names_its_machine(kernel):
@@ -198,6 +222,13 @@ def test_a_raw_deadlock_is_named_across_machines(kernel):
         assert re.search(rf"{who}  recv\(\)  Cell In\[\d+\], line 3", cell.traceback)
 
 
+def test_an_error_that_the_ranks_word_themselves_names_the_machines_too(kernel):
+    cell = kernel.fail(
+        "notebook_launcher(lambda: Accelerator().reduce([0] * (1 + rank())), on=far)"
+    )
+    assert re.search(r"\n  rank 0 on gpu1  value.*\n  rank 1 on gpu2  value", cell.traceback)
+
+
 def test_an_interrupt_runs_finally_blocks_and_ends_the_ranks(kernel, machines):
     cell = going(kernel)
     assert [len(each.ranks()) for each in machines.values()] == [1, 1]
@@ -222,6 +253,7 @@ def test_cells_keep_their_variables_also_after_an_error(kernel, folder):
     kernel.run('os.environ["TOKEN"] = "a b\'$c"\n%nbaccel pull m')
     assert kernel.value("distance(m, in_one_process(12, 2))") < 1e-5
     assert re.search(r"rank 3 +gpu2 .* idle", kernel.run("%nbaccel status").text)
+    assert "rank 2 on gpu2 has no variable" in kernel.fail("%nbaccel pull no --rank 2").traceback
     assert "on each machine, not 3" in kernel.fail("%nbaccel start -n 3").traceback
     kernel.run("%nbaccel stop")
 
@@ -246,6 +278,7 @@ def test_a_cut_link_ends_a_cells_ranks_but_a_busy_kernel_does_not(kernel, machin
     machines["gpu2"].relay.is_whole.clear()
     try:
         assert "rank 1 on gpu2 is lost: nothing has come" in kernel.follow(cell).traceback
+        assert re.search(r"since rank 1 on gpu2 died.* what rank 0 on gpu1 held", cell.traceback)
         wait_until(lambda: not machines["gpu2"].ranks())
     finally:
         machines["gpu2"].relay.is_whole.set()
@@ -265,43 +298,6 @@ def test_a_killed_machine_is_named_and_then_so_is_its_absence(kernel, machines):
     assert re.search(r"started on gpu2:\n.*Connection (closed|reset)", cell.traceback)
 
 
-def test_far_ranks_end_with_their_kernel(kernels, machines):
-    going(kernels[-1])
-    theirs = [p for each in machines.values() for p in each.processes() if "python" in p.name()]
-    kill_and_replace(kernels, machines)
-    agents.await_end(theirs)
-    assert list((machines["gpu1"].home / "tmp").glob("nbaccel-code-*")) == []
-
-
-def test_a_background_run_outlives_its_link_and_its_kernel(kernels, machines):
-    kernel = kernels[-1]
-    kernel.run("run = notebook_launcher(endless, on=far, background=True, name='far away')")
-    wait_until(lambda: "going" in kernel.value("run.output()"))
-    ranks = [rank for each in machines.values() for rank in each.ranks()]
-    for each in machines.values():
-        each.relay.is_whole.clear()
-    try:
-        wait_until(lambda: "disconnected" in kernel.value("repr(run)"))
-        before = kernel.value("len(run.metrics)")
-        kernel = kill_and_replace(kernels, machines)
-    finally:
-        for each in machines.values():
-            each.relay.is_whole.set()
-    assert kernel.value("(run := nbaccel.attach('far away')).status") == "running"
-    assert kernel.value("len(run.metrics)") > before
-    assert len(ranks) == 2 and not any(map(agents.is_gone, ranks))
-    assert kernel.value("type(run.pull('model')).__name__") == "Net"
-    asked = "run.call(lambda: os.environ['MACHINE'], results='all')"
-    assert kernel.value(asked) == ["gpu1", "gpu2"]
-    assert kernel.value("run.stop() or run.status") == "stopped"
-    assert "rank 1 on gpu2" in kernel.fail("run.result()").traceback
-    assert kernel.value("[row.rank for row in run.report().ranks]") == [0, 1]
-    agents.await_end(ranks)
-    wait_until(
-        lambda: not list(machines["gpu1"].home.glob(".local/state/nbaccel/runs/.mirrored/*"))
-    )
-
-
 def test_a_background_run_restarts_and_brings_its_result_here(kernel):
     kernel.run("""
         def flaky():
@@ -313,21 +309,43 @@ def test_a_background_run_restarts_and_brings_its_result_here(kernel):
     assert kernel.value("distance(run.result(), in_one_process(12, 3))") < 1e-5
 
 
-def test_kept_ranks_outlive_their_link_and_their_kernel(kernels, machines):
-    kernel = kernels[-1]
+def test_a_background_run_and_kept_ranks_outlive_their_link_and_their_kernel(
+    kernel, kernels, machines
+):
+    kernel.run("run = notebook_launcher(endless, on=far, background=True, name='far away')")
+    wait_until(lambda: "going" in kernel.value("run.output()"))
+    ranks = [rank for each in machines.values() for rank in each.ranks()]
     kernel.run("%nbaccel start -n 1 --on far --keep yonder")
     kernel.run("big = torch.rand(2**22)")
     cell = kernel.run("%%distributed\nmine = len(big) and os.environ['MACHINE']")
     assert "Sending to gpu1: 100%" in cell.text
     cell = kernel.fail("%%distributed\ndist.recv(torch.ones(1), 1 - rank())")
     assert cell.error["ename"] == "DeadlockError" and "rank 1 on gpu2" in cell.traceback
-    machines["gpu1"].relay.is_whole.clear()
+    for each in machines.values():
+        each.relay.is_whole.clear()
     try:
         cell = kernel.fail("%%distributed\npass")
-        kernel = kill_and_replace(kernels, machines)
+        wait_until(lambda: "disconnected" in kernel.value("repr(run)"))
+        before = kernel.value("len(run.metrics)")
+        kill(kernels)
+        kernels.append(kernel := start(kernel.cwd, machines))
     finally:
-        machines["gpu1"].relay.is_whole.set()
+        for each in machines.values():
+            each.relay.is_whole.set()
     assert "The ranks go on, and `%nbaccel attach yonder` finds them" in cell.traceback
+
+    assert kernel.value("(run := nbaccel.attach('far away')).status") == "running"
+    assert kernel.value("len(run.metrics)") > before
+    assert len(ranks) == 2 and not any(map(agents.is_gone, ranks))
+    assert kernel.value("type(run.pull('model')).__name__") == "Net"
+    assert "no variable `no` on rank 0 on gpu1" in kernel.fail("run.pull('no')").traceback
+    asked = "run.call(lambda: os.environ['MACHINE'], results='all')"
+    assert kernel.value(asked) == ["gpu1", "gpu2"]
+    assert kernel.value("run.stop() or run.status") == "stopped"
+    assert "rank 1 on gpu2" in kernel.fail("run.result()").traceback
+    assert kernel.value("[row.rank for row in run.report().ranks]") == [0, 1]
+    agents.await_end(ranks)
+
     kernel.run("%nbaccel attach yonder")
     assert kernel.on_ranks("mine, accelerator.reduce(torch.ones(())).item()") == [
         ("gpu1", 2),
@@ -336,6 +354,9 @@ def test_kept_ranks_outlive_their_link_and_their_kernel(kernels, machines):
     kernel.run("%nbaccel stop")
     assert "yonder" not in kernel.value("repr(nbaccel.runs())")
     await_no_ranks(machines)
+    wait_until(
+        lambda: not list(machines["gpu1"].home.glob(".local/state/nbaccel/runs/.mirrored/*"))
+    )
 
 
 @pytest.mark.parametrize(
@@ -386,3 +407,12 @@ def test_a_path_stays_text(kernel, machines):
     far = machines.target(["gpu1"], python=f"{sys.executable}; touch {machines.home}/ran")
     assert "No such file" in kernel.fail(f"notebook_launcher(print, on={far})").traceback
     assert not (machines.home / "ran").exists()
+
+
+def test_far_ranks_end_with_their_kernel(kernel, kernels, machines):
+    """The last test, so that no other needs a new kernel."""
+    going(kernel)
+    theirs = [p for each in machines.values() for p in each.processes() if "python" in p.name()]
+    kill(kernels)
+    agents.await_end(theirs)
+    assert list((machines["gpu1"].home / "tmp").glob("nbaccel-code-*")) == []
