@@ -98,13 +98,13 @@ class AWS:
         for name, content in {**given, "inputdataconfig": {}}.items():
             (base / f"input/config/{name}.json").write_text(json.dumps(content))
         environment = {"PATH": os.environ["PATH"], "HOME": str(base), "PIP_NO_INDEX": "1"}
+        environment["PIP_NO_DEPS"] = "1"  # Its look at every installed package takes seconds.
         return subprocess.Popen(
             [sys.executable, "-u", "-m", "sagemaker_training.cli.train"],
             env={**environment, **self.environment, "SAGEMAKER_BASE_DIR": str(base)},
             cwd=base,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            text=True,
             start_new_session=True,
         )
 
@@ -112,9 +112,12 @@ class AWS:
         logs, where = self.client("logs"), {"logGroupName": GROUP, "logStreamName": stream}
         logs.create_log_stream(**where)
         with process.stdout:
-            for line in filter(None, map(str.rstrip, process.stdout)):
-                event = {"timestamp": int(time.time() * 1000), "message": line}
-                logs.put_log_events(**where, logEvents=[event])
+            rest = b""
+            while data := process.stdout.read1():  # One request for all the lines that are there.
+                whole, _, rest = (rest + data).rpartition(b"\n")
+                lines, now = filter(None, whole.decode().splitlines()), int(time.time() * 1000)
+                if events := [{"timestamp": now, "message": line} for line in lines]:
+                    logs.put_log_events(**where, logEvents=events)
 
     def close(self):
         for process in (each for own in self._processes.values() for each in own):
