@@ -288,9 +288,9 @@ def test_through_a_login_node_jobs_outlast_a_busy_kernel_and_only_a_run_its_deat
                     time.sleep(0.1)
                 return train(3)
             far = lambda name, **more: on({options}, job_name=name, **more)
-            notebook_launcher(later, on=far("back"), background=True, name="via")
             one = far("magic", nodes=1, link_timeout=5)
             %nbaccel start --on one
+            notebook_launcher(later, on=far("back"), background=True, name="via")
         """)
         doomed.run(HOLD_THE_GIL.format(seconds=17))
         assert run("squeue --noheader --name=magic --format=%T") == "RUNNING"
