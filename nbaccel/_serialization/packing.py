@@ -21,7 +21,7 @@ from nbaccel._libraries import registry as libraries
 from nbaccel._runtime import echoes, sources, torch_compat, wrappers
 from nbaccel._runtime.capacity import available_memory
 from nbaccel._runtime.devices import ADDRESSED
-from nbaccel._serialization import functions, kept, memory, paths, reducers, unpacking
+from nbaccel._serialization import functions, memory, paths, reducers, tensor_cache, unpacking
 from nbaccel._serialization.payload import Payload
 from nbaccel._serialization.shared_objects import SharedObjects, is_definition
 from nbaccel._serialization.unpacking import Contents, LeftBehind
@@ -43,7 +43,9 @@ class _File:
 
     def reserve(self, end: int) -> None:
         if end > self._allowed:
-            free = available_memory()
+            if end - self.size > (free := available_memory()):
+                tensor_cache.clear()
+                free = available_memory()
             if end - self.size > free:
                 raise MemoryError(
                     f"it needs a copy of {end / 2**30:.1f} GiB, "
@@ -107,9 +109,9 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def finish(self) -> Payload:
         file = self._file
         try:
-            choose_files = kept.choose_files if self.keeps_copies else None
+            choose_files = tensor_cache.choose_files if self.keeps_copies else None
             end = (layout := memory.Layout(self._views, file.size, choose_files)).ends[0]
-            attachments = kept.attachments(layout, lambda size: file.reserve(end + size))
+            attachments = tensor_cache.attachments(layout, lambda size: file.reserve(end + size))
         except MemoryError as error:
             raise _too_large(self._labels, error) from None
         for position, data in layout.contents():

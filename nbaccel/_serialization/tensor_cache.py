@@ -31,7 +31,13 @@ class _Copy(NamedTuple):
 
 
 _copies: dict[bytes, _Copy] = {}
-os.register_at_fork(after_in_child=_copies.clear)
+
+
+def clear() -> None:
+    _copies.clear()
+
+
+os.register_at_fork(after_in_child=clear)
 
 
 def choose_files(sizes: Sequence[int]) -> list[int]:

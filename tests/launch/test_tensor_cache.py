@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from nbaccel._driver import calls
-from nbaccel._serialization import kept, memory, packing, unpacking
+from nbaccel._serialization import memory, packing, tensor_cache, unpacking
 from nbaccel._serialization.shared_objects import SharedObjects
 
 MIB = 1 << 20
@@ -15,7 +15,7 @@ MIB = 1 << 20
 
 @pytest.fixture(autouse=True)
 def small_values_count_as_large(monkeypatch):
-    monkeypatch.setattr(kept, "_LEAST", 4 * MIB)
+    monkeypatch.setattr(tensor_cache, "_LEAST", 4 * MIB)
 
 
 def sent(*args):
@@ -60,9 +60,9 @@ def test_a_write_by_another_thread_during_the_copy_does_not_reach_a_later_launch
 
 def test_copies_make_way_for_a_launch_that_is_too_large_to_keep(monkeypatch):
     def available_memory():
-        return 80 * MIB - sum(copy.size for copy in kept._copies.values())
+        return 80 * MIB - sum(copy.size for copy in tensor_cache._copies.values())
 
-    monkeypatch.setattr(kept, "available_memory", available_memory)
+    monkeypatch.setattr(tensor_cache, "available_memory", available_memory)
     monkeypatch.setattr(packing, "available_memory", available_memory)
     first = torch.ones(16 * MIB, dtype=torch.uint8)
     assert sent(first)[1]
@@ -91,16 +91,23 @@ def test_a_models_weights_share_a_file_that_a_small_launch_leaves():
 def test_a_copy_is_freed_with_the_memory_that_it_is_of(make):
     whole = make(2 * MIB)
     sent(whole[1:])
-    assert len(kept._copies) == 1
+    assert len(tensor_cache._copies) == 1
     del whole
-    assert not kept._copies
+    assert not tensor_cache._copies
 
 
 def test_what_is_kept_is_bounded(monkeypatch):
-    monkeypatch.setattr(kept, "_copies", {})
-    monkeypatch.setattr(kept, "available_memory", lambda: 400 * MIB)
-    assert kept.choose_files([101 * MIB, 60 * MIB, 50 * MIB, 30 * MIB]) == [0, 1, 0, 2]
-    assert kept.choose_files([5 * MIB] * 10 + [0]) == [1, 2, 3, 4, 5, 6, 7, 8, 8, 8, 0]
+    monkeypatch.setattr(tensor_cache, "_copies", {})
+    monkeypatch.setattr(tensor_cache, "available_memory", lambda: 400 * MIB)
+    assert tensor_cache.choose_files([101 * MIB, 60 * MIB, 50 * MIB, 30 * MIB]) == [0, 1, 0, 2]
+    assert tensor_cache.choose_files([5 * MIB] * 10 + [0]) == [1, 2, 3, 4, 5, 6, 7, 8, 8, 8, 0]
     first, second = torch.ones(MIB), torch.zeros(MIB)
     sent(first), sent(second)
-    assert len(kept._copies) == 1
+    assert len(tensor_cache._copies) == 1
+
+
+def test_copies_give_way_to_a_long_pickle_that_needs_their_memory(monkeypatch):
+    sent(original := torch.ones(MIB))
+    monkeypatch.setattr(packing._File, "_UNCHECKED", 0)
+    monkeypatch.setattr(packing, "available_memory", lambda: 0 if tensor_cache._copies else 1 << 40)
+    assert sent(text := "x" * MIB)[0] == (text,) and original.all()
