@@ -14,7 +14,7 @@ from nbaccel._config.settings import Settings
 from nbaccel._display import surface
 from nbaccel._runtime import sources
 from nbaccel._serialization import inventory
-from nbaccel._worker import abroad
+from nbaccel._worker import missing_files
 
 Code = Mapping[str, bytes]
 """Files by their paths inside the one folder from which a rank imports."""
@@ -176,7 +176,7 @@ def write(folder: Path, changed: Mapping[str, bytes | None]) -> None:
             with suppress(OSError):
                 path.unlink()
             if data == STAYS:
-                abroad.mark_missing(folder, name)
+                missing_files.mark(folder, name)
             else:
                 path.write_bytes(data)
         linecache.checkcache(str(path))

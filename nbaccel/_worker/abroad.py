@@ -1,23 +1,18 @@
 """What is different for a rank whose kernel is on another machine."""
 
 import os
-import re
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
-from pathlib import Path
-from urllib.parse import quote, unquote
 
 import torch
 
 from nbaccel._protocol.setup import Placement
 from nbaccel._runtime.topology import Topology
-
-_NOT_HERE = ".only-on-the-kernels-machine"
 
 
 @dataclass(frozen=True)
@@ -58,29 +53,6 @@ class _CompiledParts:
         folders = [os.path.join(root, *name.split(".")[:-1]) for root in sys.path]
         found = PathFinder.find_spec(name, folders)
         return found if found and isinstance(found.loader, ExtensionFileLoader) else None
-
-
-def mark_missing(code: Path, name: str) -> None:
-    """A broken link: a listing has the file, reading it fails, and a rank can still write it."""
-    (nowhere := code.absolute() / _NOT_HERE).mkdir(exist_ok=True)
-    with suppress(FileExistsError):  # a folder into which a rank has written
-        (code / name).symlink_to(nowhere / quote(name, safe=""))
-
-
-def explain_missing_file(errors: Iterable[tuple[BaseException, str]]) -> str:
-    """If one of `errors`, each with its text, is about a file that has not travelled."""
-    for error, text in errors:
-        paths = [getattr(error, "filename", None), *re.findall(r"/[^\s'\":,]+", text[:2000])]
-        for path in (each for each in paths if isinstance(each, str | Path)):
-            with suppress(OSError, ValueError):
-                name = os.path.realpath(path).partition(f"/{_NOT_HERE}/")[2]
-                if name and not os.path.exists(path):
-                    return (
-                        f"\n{unquote(name)} has stayed on the kernel's machine: of a package, only "
-                        "modules and small text files travel. Put it on this machine and open it "
-                        "by its path here, or read it in the kernel and pass its content."
-                    )
-    return ""
 
 
 _forking = threading.local()

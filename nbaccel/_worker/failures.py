@@ -14,7 +14,7 @@ from nbaccel._runtime import sources
 from nbaccel._runtime.echoes import is_echo
 from nbaccel._runtime.sources import Frame
 from nbaccel._serialization.payload import Payload
-from nbaccel._worker import abroad
+from nbaccel._worker import missing_files
 from nbaccel.errors import DeadlockError
 
 Pack = Callable[[Any], Payload]
@@ -55,7 +55,7 @@ def report(error: BaseException, pack: Pack | None = None) -> Failed:
     if pack and not interrupted:
         with suppress(Exception):  # the text below still tells the whole story
             payload = pack([(each, _portable_traceback(each)) for each in chain])
-    text = _text(error) + abroad.explain_missing_file((each, _text(each)) for each in chain)
+    text = _text(error) + missing_files.explain((each, _text(each)) for each in chain)
     return Failed(
         now,
         _shorten(f"{type(error).__name__}: {text}" if text else type(error).__name__),

@@ -4,6 +4,8 @@ import argparse
 import gc
 import json
 import resource
+import threading
+import time
 from pathlib import Path
 
 import psutil
@@ -45,7 +47,9 @@ def main():
     x = torch.randn(4, args.width)
     expected = write(args.folder, args.layers, args.width, x)
     load("disk")(x)  # Whatever is imported or started on first use is not the model's.
-    gc.collect()  # Garbage that is freed later would add to the room.
+    # Garbage that is freed later would add to the room, as would a model whose fetch is under way.
+    while gc.collect() or any("nbaccel-fetch" in each.name for each in threading.enumerate()):
+        time.sleep(0.01)
     taken = psutil.Process().memory_info().data
     limit = args.total * MIB if args.total else taken + args.above_imports * MIB
     resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))

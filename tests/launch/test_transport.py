@@ -159,7 +159,7 @@ def test_ranks_see_the_kernel_as_it_is_now(kernel):
     kernel.run("""
         import pathlib, random, numpy as np
         home = os.getcwd()
-        pathlib.Path("place/library").mkdir(parents=True)
+        pathlib.Path("place/library").mkdir(parents=True, exist_ok=True)
         pathlib.Path("place/library/far.py").write_text("WHERE = 'far'")
         sys.path.append(os.path.abspath("place/library"))
         os.chdir("place")
