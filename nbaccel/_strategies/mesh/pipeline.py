@@ -157,6 +157,8 @@ class Pipeline:
         """Also through the last backward pass, whose prefetch would gather a block once more."""
         for unit in self._kept_gathered:
             unit.set_reshard_after_backward(False, recurse=False)
+            if not self._stage.is_first:  # It has nothing else to do until a microbatch comes.
+                unit.unshard()
         self._reduce_in_backward(False)
         try:
             yield
