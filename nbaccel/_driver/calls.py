@@ -67,15 +67,7 @@ def pack(
 
 
 class _Noting(ToRanks):
-    """Notes the models that it packs, and the variables that the cells' functions use."""
-
-    def __init__(self, namespace: dict[str, Any], shared: SharedObjects, ranks: int) -> None:
-        super().__init__(namespace, shared, ranks)
-        self.used: dict[str, Any] = {}
-
-    def globals_to_pack(self, used: dict[str, Any]) -> dict[str, Any]:
-        self.used.update(used)
-        return used
+    """Notes the models that it packs, and counts what the cells' functions enclose as used."""
 
     def reduce_definition(self, value: Any) -> Any:
         if type(value) is FunctionType and value.__globals__ is self.namespace:

@@ -31,12 +31,8 @@ class _Gauge(ToRanks):
 
     def __init__(self, like: ToRanks) -> None:
         super().__init__(like.namespace, SharedObjects(False), like.ranks or 1)
-        self.written, self.used = _Counter(), dict[str, Any]()
+        self.written = _Counter()
         cloudpickle.Pickler.__init__(self, self.written, protocol=5)
-
-    def globals_to_pack(self, used: dict[str, Any]) -> dict[str, Any]:
-        self.used.update(used)
-        return used
 
 
 def among(function: object, arguments: Mapping[str, Any], packer: ToRanks) -> dict[str, Any]:

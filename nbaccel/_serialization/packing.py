@@ -110,7 +110,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         file = self._file
         try:
             choose_files = tensor_cache.choose_files if self.keeps_copies else None
-            end = (layout := memory.Layout(self._views, file.size, choose_files)).ends[0]
+            layout = memory.Layout(self._views, file.size, choose_files)
+            end = layout.ends[0]
             attachments = tensor_cache.attachments(layout, lambda size: file.reserve(end + size))
         except MemoryError as error:
             raise _too_large(self._labels, error) from None
@@ -228,6 +229,8 @@ class ToRanks(Packer):
         self.namespace, self.shared, self.ranks = namespace, shared, ranks
         self.shares_files = shared.shares_files
         self.introduced: dict[int, Any] = {}
+        self.used: dict[str, Any] = {}
+        """The variables of `namespace` that the packed functions use."""
 
     def introduce(self, value: Any) -> None:
         """Add `value` to the `SharedObjects` of both sides."""
@@ -254,6 +257,7 @@ class ToRanks(Packer):
         used = {name: self.namespace[name] for name in slots["__globals__"]}
         reached = functions.submodules(used.values(), functions.names_in(code))
         slots["_cloudpickle_submodules"] += [sys.modules[name] for name in reached]
+        self.used.update(used)
         slots["__globals__"] = self.globals_to_pack(used)
         return make, (code, _RankNamespace(), *rest), (state, slots), *tail
 

@@ -68,8 +68,9 @@ def attachments(layout: memory.Layout, reserve: Callable[[int], None]) -> tuple[
     `reserve` is told how many bytes are about to be written.
     """
     digests = [_digest(layout, number) for number in range(1, len(layout.ends))]
-    for digest in set(_copies).difference(digests) if sum(layout.ends) >= _LEAST else ():
-        _copies.pop(digest, None)
+    if sum(layout.ends) >= _LEAST:
+        for digest in set(_copies).difference(digests):
+            _copies.pop(digest, None)
     files = {digest: copy.file for digest in digests if (copy := _copies.get(digest))}
     sizes = dict(zip(digests, layout.ends[1:], strict=True))
     reserve(sum(size for digest, size in sizes.items() if digest not in files))
