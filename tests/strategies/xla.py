@@ -1,6 +1,7 @@
 """Runs functions on torch_xla's CPU plugin, in a kernel of the environment that has it."""
 
 import gc
+import os
 import threading
 from pathlib import Path
 from unittest import mock
@@ -29,6 +30,8 @@ def python():
 
 
 def start_kernel(folder, **changes):
+    # With one worker, a program that waits behind the other replica's always shows.
+    changes["XLA_THREAD_POOL_SIZE"] = "1"
     with mock.patch.object(kernels, "KERNEL_PYTHON", python()):
         return kernels.Kernel(folder, **ENVIRONMENT | changes)
 
@@ -40,11 +43,17 @@ def take_turns_compiling():
     """Every replica calls this first. Unlike a TPU, the CPU plugin pairs collectives only within
     one compiled program, so the second replica must find the first one's in the cache. It also
     waits for a running collective with Python's lock held, so both must have started it.
+
+    The plugin frees a donated buffer only once its program has ended. A worker of torch_xla's
+    frees the first replica's while it may already hold the second's program, which then never
+    starts. So two replicas donate nothing.
     """
     import _XLAC
     from torch_xla import runtime
     from torch_xla.debug import metrics
 
+    if runtime.world_size() > 1:
+        os.environ["XLA_ENABLE_PARAM_ALIASING"] = "0"
     mark, all_reduce = _XLAC._xla_step_marker, _XLAC._xla_all_reduce_inplace
     both, reducing = threading.Barrier(runtime.world_size()), set()
 
