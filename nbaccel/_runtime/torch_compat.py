@@ -226,6 +226,11 @@ def inner_call(module: nn.Module) -> Callable[..., Any]:
     return call
 
 
+def finish_fsdp_backward(root: nn.Module) -> None:
+    """What FSDP does as a backward pass ends: it reduces the gradients that it has kept back."""
+    _get(_get(root, "_get_fsdp_state")(), "_root_post_backward_final_callback")()
+
+
 def assumed_devices() -> dict[str, int]:
     """By type, the device that the compiler takes for the current one without asking a driver."""
     home = _global("torch._dynamo.device_interface")

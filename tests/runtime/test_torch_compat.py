@@ -66,6 +66,23 @@ def test_a_modules_call_can_be_wrapped_outside_its_hooks():
     assert module(1) == 2
 
 
+def test_fsdp_reduces_kept_gradients_without_another_backward_pass(world):
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import fully_shard
+
+    model = nn.Sequential(nn.Linear(2, 1))
+    for module in (model[0], model):
+        fully_shard(module, mesh=DeviceMesh.from_group(world, "cpu"))
+        module.set_force_sum_reduction_for_comms(True)
+    weight = model[0].weight
+    model.set_requires_gradient_sync(False)
+    model(torch.tensor([[2.0, 3.0]])).sum().backward()
+    assert weight.grad is None
+    model.set_requires_gradient_sync(True)
+    compat.finish_fsdp_backward(model)
+    assert weight.grad.to_local().tolist() == [[2.0, 3.0]]
+
+
 def test_groups_are_listed_oldest_first_and_named_by_a_count(world):
     second = dist.new_group()
     assert compat.live_groups() == [world, second]

@@ -147,10 +147,14 @@ class Pipeline:
             if is_final and gradients:
                 loss.copy_(gradients.pop())
             if turn >= ahead:
-                if is_final:
+                if is_final and self._stage.is_first:
                     self._reduce_in_backward(True)
                 back = _backward(flying.popleft(), gradients)
             received = links.with_previous(back + beside, receive=turn + 1 < count)
+        if self._kept_gathered and not self._stage.is_first:
+            # Only now, while it would be idle, so that the stage before does not wait for it.
+            self._reduce_in_backward(True)
+            torch_compat.finish_fsdp_backward(self._model)
 
     @contextmanager
     def _gathered(self) -> Iterator[None]:
