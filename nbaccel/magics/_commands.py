@@ -10,7 +10,7 @@ from IPython.core.error import TryNext, UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 
 from nbaccel._config import values
-from nbaccel.errors import NbaccelError
+from nbaccel._driver.tracebacks import without_inner_frames
 from nbaccel.magics import _options
 
 _QUESTION = re.compile(r"^(\s*%nbaccel +\w+) *\?+(?=\s*$)")
@@ -29,22 +29,19 @@ def complete(_shell: Any, event: Any) -> list[str]:
 
 
 @contextmanager
-def _without_plumbing() -> Iterator[None]:
+def _printing_help() -> Iterator[None]:
     try:
         yield
     except _options.HelpWanted as wanted:
         print(wanted)
-    except (NbaccelError, KeyboardInterrupt) as error:
-        # IPython keeps the last traceback, and our frames would keep the payloads alive.
-        error.__traceback__, error.__suppress_context__ = None, True
-        raise
 
 
 @magics_class
 class Commands(Magics):
     @cell_magic
+    @without_inner_frames
     def distributed(self, line: str, cell: str) -> None:
-        with _without_plumbing():
+        with _printing_help():
             options = _options.CELL.read(_options.split(line))
             from nbaccel.magics import _actions, _control
 
@@ -52,8 +49,9 @@ class Commands(Magics):
                 _actions.run_cell(self.shell, options, line, cell)
 
     @line_magic
+    @without_inner_frames
     def nbaccel(self, line: str) -> Any:
-        with _without_plumbing():
+        with _printing_help():
             command, *words = _options.split(line) or ["?"]
             if command in ("?", "-h", "--help", "help"):
                 raise _options.HelpWanted(_options.overview())

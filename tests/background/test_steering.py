@@ -110,6 +110,7 @@ def test_with_no_update_it_says_what_it_waits_for_and_can_be_interrupted(kernel,
     kernel.interrupt()
     assert kernel.follow(cell).error["ename"] == "KeyboardInterrupt"
     (root.parent / "go").touch()
+    assert "run.pull" in cell.traceback and "background/" not in cell.traceback
     assert kernel.value("finish(run)[1]") > 3
 
 

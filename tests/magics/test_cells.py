@@ -100,6 +100,13 @@ def test_an_error_shows_the_cells_own_line(kernel):
     assert "x / rank()" in cell.traceback and "nbaccel/" not in cell.traceback
 
 
+def test_the_last_traceback_keeps_no_frame_that_held_the_cells_values(kernel):
+    kernel.fail("%%distributed -n 2\n1 / 0")
+    kernel.run("import sys, traceback")
+    files = kernel.value("[each.filename for each in traceback.extract_tb(sys.last_traceback)]")
+    assert files and not [name for name in files if "nbaccel/magics" in name]
+
+
 def test_a_syntax_error_starts_no_ranks(kernel):
     cell = kernel.fail("%%distributed -n 2\nx = = 1")
     assert cell.error["ename"] == "SyntaxError" and "x = = 1" in cell.traceback

@@ -3,33 +3,25 @@
 import inspect
 import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Literal
 
 from nbaccel._display import history, surface
 from nbaccel._display.history import Series
 from nbaccel._driver import arguments
 from nbaccel._driver.background import mirrors, references, tables, watching
+from nbaccel._driver.tracebacks import without_inner_frames
 from nbaccel._runs import folder, outcome, sockets
 from nbaccel._runs.folder import RunFolder, Status
 from nbaccel._runs.outcome import Outcome
 from nbaccel._runs.requests import Collect, Halt, Stacks, Visit
 from nbaccel._timing import report
-from nbaccel.errors import ConfigError, LaunchTimeoutError, MachineError, NbaccelError, RunError
+from nbaccel.errors import ConfigError, LaunchTimeoutError, MachineError, RunError
 
 _POLL = 0.02
 _ENDING_SECONDS = 60.0
 """For killed ranks to give up their devices, and for the outcome to reach the disk."""
-
-
-@contextmanager
-def _without_plumbing() -> Iterator[None]:
-    try:
-        yield
-    except (NbaccelError, KeyboardInterrupt) as error:
-        error.__traceback__, error.__suppress_context__ = None, True
-        raise
 
 
 class Run:
@@ -61,6 +53,7 @@ class Run:
         """A dict for each logged step, with `"step"` and the means over the ranks."""
         return history.rows(self.history())
 
+    @without_inner_frames
     def result(self, timeout: float | None = None) -> Any:
         """Wait for the run's end. An interrupt ends only the waiting.
 
@@ -71,35 +64,34 @@ class Run:
             What `notebook_launcher` would have returned. What it would have raised is raised, and
             a `RunError` if the run was lost, or was stopped before it had returned.
         """
-        with _without_plumbing():
-            self._require_function()
-            if timeout is not None and timeout != 0:
-                arguments.check_seconds("timeout", timeout)
-            if not self._await_end(math.inf if timeout is None else timeout):
-                raise LaunchTimeoutError(
-                    f"The run {self.name!r} is still {self.status} after {timeout:g} s."
-                )
-            ending = self._outcome()
-            for note in () if ending.error else ending.notes:
-                surface.current().note(note)
-            shared = references.of(self._folder).shared
-            return ending.result(shared, self._folder.description.all_results)
+        self._require_function()
+        if timeout is not None and timeout != 0:
+            arguments.check_seconds("timeout", timeout)
+        if not self._await_end(math.inf if timeout is None else timeout):
+            raise LaunchTimeoutError(
+                f"The run {self.name!r} is still {self.status} after {timeout:g} s."
+            )
+        ending = self._outcome()
+        for note in () if ending.error else ending.notes:
+            surface.current().note(note)
+        shared = references.of(self._folder).shared
+        return ending.result(shared, self._folder.description.all_results)
 
+    @without_inner_frames
     def show(self) -> None:
         """Replay the output, bars and charts, and follow them to the run's end.
 
         An interrupt ends only the following. A rank's `breakpoint()` or `input()` prompts here.
         """
-        with _without_plumbing():
-            self._require_function()
-            try:
-                watching.follow(self._folder)
-            except KeyboardInterrupt:
-                surface.current().note(f"No longer following {self.name!r}, which goes on.")
-                return
-            if error := self._outcome().error:
-                shown = "\n".join(filter(None, [error.traceback, f"{error.kind}: {error.message}"]))
-                surface.current().write("stderr", f"{shown}\n")
+        self._require_function()
+        try:
+            watching.follow(self._folder)
+        except KeyboardInterrupt:
+            surface.current().note(f"No longer following {self.name!r}, which goes on.")
+            return
+        if error := self._outcome().error:
+            shown = "\n".join(filter(None, [error.traceback, f"{error.kind}: {error.message}"]))
+            surface.current().write("stderr", f"{shown}\n")
 
     def output(self) -> str:
         """All the text so far, with nothing left out.
@@ -133,6 +125,7 @@ class Run:
             raise RunError(f"The run {self.name!r} is {self.status}, and has nothing to report.")
         return report.of(timings)
 
+    @without_inner_frames
     def pull(self, name: str) -> Any:
         """A variable of the running function, as it is after the next optimizer step.
 
@@ -145,14 +138,14 @@ class Run:
         Returns:
             Rank 0's value: on the CPU, without wrappers, and whole even if it is sharded.
         """
-        with _without_plumbing():
-            if not (isinstance(name, str) and name.isidentifier()):
-                raise ConfigError(
-                    f"pull takes a variable's name, and was given {name!r:.80}. For a part of one, "
-                    "use `call`, as in `run.call(lambda trainer: trainer.model)`."
-                )
-            return self._visit((name,), None, False)
+        if not (isinstance(name, str) and name.isidentifier()):
+            raise ConfigError(
+                f"pull takes a variable's name, and was given {name!r:.80}. For a part of one, "
+                "use `call`, as in `run.call(lambda trainer: trainer.model)`."
+            )
+        return self._visit((name,), None, False)
 
+    @without_inner_frames
     def call(self, fn: Callable[..., Any], results: Literal["main", "all"] = "main") -> Any:
         """Run `fn` on every rank after the same optimizer step, so it may use collectives.
 
@@ -169,59 +162,58 @@ class Run:
         Returns:
             What `fn` returned on rank 0.
         """
-        with _without_plumbing():
-            arguments.check_results(results)
-            return self._visit(_parameters(fn), fn, results == "all")
+        arguments.check_results(results)
+        return self._visit(_parameters(fn), fn, results == "all")
 
+    @without_inner_frames
     def stacks(self) -> str:
         """Where each rank is now.
 
         Returns:
             Their Python stacks, from your own code on.
         """
-        with _without_plumbing():
-            answer = self._ask(Stacks())
-            if answer.error:
-                raise RunError(answer.error.message)
-            return _Text(answer.notes[0])
+        answer = self._ask(Stacks())
+        if answer.error:
+            raise RunError(answer.error.message)
+        return _Text(answer.notes[0])
 
+    @without_inner_frames
     def stop(self, timeout: float = 30.0) -> None:
         """Interrupt the ranks, so that their `finally` blocks can save, and wait for their end.
 
         Args:
             timeout: Seconds after which they are killed.
         """
-        with _without_plumbing():
-            arguments.check_seconds("timeout", timeout)
-            mirrors.require_connected(self._folder)
-            if not self._folder.path.exists() or self._folder.is_over():
-                return
-            with suppress(EOFError, ConnectionError):
-                sockets.connect(self._folder).send(Halt(timeout))
-            try:
-                has_ended = self._await_end(timeout + _ENDING_SECONDS)
-            except RunError:  # Kept ranks leave no folder.
-                return
-            mirrors.require_connected(self._folder)
-            if not has_ended:
-                raise RunError(
-                    f"The agent of {self.name!r} does not answer. Its process id is in "
-                    f"{self._folder.path / 'agent.lock'}, and its ranks end with it."
-                )
-            for note in self._outcome().notes:
-                surface.current().note(note)
+        arguments.check_seconds("timeout", timeout)
+        mirrors.require_connected(self._folder)
+        if not self._folder.path.exists() or self._folder.is_over():
+            return
+        with suppress(EOFError, ConnectionError):
+            sockets.connect(self._folder).send(Halt(timeout))
+        try:
+            has_ended = self._await_end(timeout + _ENDING_SECONDS)
+        except RunError:  # Kept ranks leave no folder.
+            return
+        mirrors.require_connected(self._folder)
+        if not has_ended:
+            raise RunError(
+                f"The agent of {self.name!r} does not answer. Its process id is in "
+                f"{self._folder.path / 'agent.lock'}, and its ranks end with it."
+            )
+        for note in self._outcome().notes:
+            surface.current().note(note)
 
+    @without_inner_frames
     def delete(self) -> None:
         """Remove the run's folder, with its result. A run that has not ended is refused."""
-        with _without_plumbing():
-            if trouble := mirrors.reconnect(self._folder):
-                surface.current().note(f"{trouble}\nOnly its folder on this machine is removed.")
-            elif not self._folder.path.exists():  # Kept ranks that have ended leave none.
-                return
-            elif not self._folder.is_over():
-                raise RunError(f"The run {self.name!r} is {self.status}. Call stop() first.")
-            self._folder.remove()
-            references.forget(self._folder)
+        if trouble := mirrors.reconnect(self._folder):
+            surface.current().note(f"{trouble}\nOnly its folder on this machine is removed.")
+        elif not self._folder.path.exists():  # Kept ranks that have ended leave none.
+            return
+        elif not self._folder.is_over():
+            raise RunError(f"The run {self.name!r} is {self.status}. Call stop() first.")
+        self._folder.remove()
+        references.forget(self._folder)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Run) and other._folder.description == self._folder.description
@@ -300,6 +292,7 @@ class Run:
         return self._ask(visit).result(known.shared, all_results)
 
 
+@without_inner_frames
 def attach(name: str) -> Run:
     """Find a background run, from any kernel or script of the user who launched it.
 
@@ -309,11 +302,10 @@ def attach(name: str) -> Run:
     Returns:
         The run, whether it is queued, running or over.
     """
-    with _without_plumbing():
-        run = Run(folder.find(name))
-        if trouble := mirrors.reconnect(run._folder):
-            surface.current().note(trouble)
-        return run
+    run = Run(folder.find(name))
+    if trouble := mirrors.reconnect(run._folder):
+        surface.current().note(trouble)
+    return run
 
 
 class _Text(str):
