@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from nbaccel import _absent
 from nbaccel._config.resolve import resolve
+from nbaccel._display import outlet
 from nbaccel._engine.accumulation import Accumulation
 from nbaccel._engine.process import Process
 from nbaccel._engine.strategy import Strategy
@@ -141,6 +142,7 @@ class AcceleratorState(PartialState):
         state.deepspeed_plugins = getattr(strategy, "plugins", None)
         state.parallelism_config, state._mesh = strategy.parallelism_config, strategy.mesh
         state._data = strategy.data
+        outlet.ranks_share_batches = state._data.topology.world_size < state.num_processes
         state._strategy = weakref.ref(strategy)
         _newest.state, _newest.accumulation = state, weakref.ref(accumulation)
         return state

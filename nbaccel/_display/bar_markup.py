@@ -141,7 +141,7 @@ def _facts(report: Progress, left: float | None, parts: list[Progress]) -> list[
     facts.append(f"{clock}, {tqdm.format_interval(left)} left" if left else clock)
     if report.rate:
         facts.append(_rate(report.rate, report))
-        if is_each and (total := progress.total_rate(parts)):
+        if is_each and not report.may_repeat and (total := progress.total_rate(parts)):
             facts[-1] += f" ({_rate(total, report)} in total)"
     return facts
 

@@ -42,6 +42,8 @@ class Call:
 
 # By rank, since on older TPUs two ranks are threads of one process.
 _calls: dict[int, Call] = {}
+ranks_share_batches = False
+"""As on a mesh. The newest `Accelerator` sets it."""
 
 
 def call() -> Call:

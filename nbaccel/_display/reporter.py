@@ -49,6 +49,8 @@ class Reporter:
 
     def _report(self, bar: Any) -> Progress:
         report = self._describe(bar, self._key)
+        if outlet.ranks_share_batches:
+            report = replace(report, may_repeat=True)
         return replace(report, ending=self._call.ending) if self._call.ending else report
 
     def _join_call(self) -> None:

@@ -36,6 +36,8 @@ class Progress(Event):
     initial: float = 0.0
     """Where the count began."""
     ending: Ending | None = None
+    may_repeat: bool = False
+    """Whether other ranks work on this one's batches, so that their rates cannot be added up."""
 
 
 @dataclass(frozen=True)

@@ -121,6 +121,8 @@ def test_the_rate_is_that_of_the_count_beside_it():
     assert drawn(uneven) == "100% · 9/9 in total over 2 ranks · 00:03 · 3.0 it/s"
     assert "3.00it/s, in total over 2 ranks" in bar_markup.for_terminal([uneven]).text
     assert drawn(bar_of(replace(done, initial=3))).endswith("00:03 · 1.0 it/s")
+    shared = replace(done, may_repeat=True)
+    assert drawn(bar_of(shared, shared)) == "100% · 6/6 per rank · 00:03 · 2.0 it/s"
     going = Progress((0, 0), 30, 90, 3.0, rate=10)
     assert "10.0 it/s (30.0 it/s in total)" in drawn(bar_of(replace(going, n=60, rate=20), going))
 

@@ -27,6 +27,8 @@ def test_a_model_of_the_kernels_trains_over_cells_and_is_pulled_whole(kernel, si
         step(model, optimizer, accelerator.forward_backward)
     """.replace("\n        ", "\n")
     assert kernel.run(train).text == kernel.run(train).text == ""
+    bar = kernel.run("%%distributed\nfor _ in nbaccel.tqdm(range(3)): pass").displays[-1]
+    assert "3/3 per rank" in bar["text/html"] and "in total" not in bar["text/html"]
     kernel.run("%nbaccel pull model")
     kernel.run("""
         optimizer = torch.optim.SGD(whole.parameters(), 0.1)
