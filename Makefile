@@ -63,7 +63,7 @@ $(READY): pyproject.toml requirements-dev.txt
 	$(INSTALL)
 	$(INSTALL) -r requirements-dev.txt --editable .
 	$(UNINSTALL)
-	$(BIN)/python -c 'import torch._dynamo'  # or all of pytest's workers would compile it at once
+	cp tests/support/collect_less.pth "$$($(BIN)/python -c 'import site; print(*site.getsitepackages())')"
 	touch $@
 
 $(VENV)/.integration $(VENV)/.bench: $(VENV)/.%: requirements-%.txt $(READY)

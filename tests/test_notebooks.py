@@ -22,7 +22,7 @@ def test_the_digits_are_learnt(new_kernel, name):
 @pytest.mark.integration
 @pytest.mark.timeout(1200)
 def test_the_language_model_improves_and_generates(new_kernel):
-    notebooks.run(kernel := new_kernel(), "finetune_language_model.ipynb")
+    notebooks.run(kernel := new_kernel(**notebooks.HUGE_PAGES), "finetune_language_model.ipynb")
     assert kernel.value("after < 0.9 * before")
     # Measured again by transformers' own loss, in the kernel.
     for model, reported in (("model", "before"), ("tuned", "after")):
@@ -34,7 +34,7 @@ def test_the_language_model_improves_and_generates(new_kernel):
 @pytest.mark.integration
 @pytest.mark.timeout(1200)
 def test_the_trainer_teaches_a_pretrained_model_topics(new_kernel):
-    notebooks.run(kernel := new_kernel(), "finetune_with_trainer.ipynb")
+    notebooks.run(kernel := new_kernel(**notebooks.HUGE_PAGES), "finetune_with_trainer.ipynb")
     before, after = kernel.value("float(before), float(after)")
     assert before < 0.6 and after > 0.8
     # Measured again, in the kernel.

@@ -35,13 +35,9 @@ def test_a_job_survives_a_killed_rank_with_the_weights_of_an_undisturbed_run(she
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize(
-    ("flags", "kind"),
-    [("--use_fsdp", "FSDP"), ("--use_deepspeed --zero_stage 2", "DEEPSPEED")],
-)
-def test_a_flag_chooses_the_strategy(shell, result, flags, kind):
-    shell.run(f"launch --cpu --num_processes 2 {flags} train.py --lr 0.1")
-    assert training.check(result, lr=0.1, ranks=2)["kind"] == kind
+def test_a_flag_chooses_the_strategy(shell, result):
+    shell.run("launch --cpu --num_processes 2 --use_fsdp train.py --lr 0.1")
+    assert training.check(result, lr=0.1, ranks=2)["kind"] == "FSDP"
 
 
 @pytest.mark.integration

@@ -40,7 +40,7 @@ def test_a_model_of_the_kernels_trains_over_cells_and_is_pulled_whole(kernel, si
 
 @pytest.mark.timeout(1200)
 def test_the_notebook_improves_a_pretrained_model_on_two_meshes(new_kernel):
-    notebooks.run(kernel := new_kernel(), "mesh.ipynb")
+    notebooks.run(kernel := new_kernel(**notebooks.HUGE_PAGES), "mesh.ipynb")
     staged, divided = kernel.value("staged[1:], divided[1:]")
     assert staged[0] < 0.8 and divided[0] < 0.8
     assert staged[1] == pytest.approx(divided[1], rel=1e-3)

@@ -22,7 +22,9 @@ def through_each_mesh(family, meshes, folder):
     for number, sizes in enumerate(meshes):
         accelerator = support.on(sizes, family, restore_loader_position=False)
         model = build(family, seed=accelerator.process_index)
-        kind = {"fused": True} if number % 2 else {"foreach": True}
+        # For `foreach`, DTensor takes long over each new shape on two dimensions.
+        is_fused = number % 2 or (len(sizes) > 1 and family != "plain")
+        kind = {"fused": True} if is_fused else {"foreach": True}
         model, optimizer = accelerator.prepare(model, support.adam(model, **kind))
         start = support.train(accelerator, model, optimizer, slice(2))
         accelerator.save_state(folder / str(number), blocking=bool(number % 3))

@@ -134,7 +134,7 @@ def test_the_memory_benchmark_meets_its_targets():
 
 @pytest.mark.timeout(1200)
 def test_the_lora_notebook_improves_a_pretrained_model(new_kernel):
-    notebooks.run(kernel := new_kernel(), "fsdp_lora.ipynb")
+    notebooks.run(kernel := new_kernel(**notebooks.HUGE_PAGES), "fsdp_lora.ipynb")
     assert kernel.value("held / total") == pytest.approx(0.5, abs=0.01)
     assert kernel.value("after < 0.9 * before")
     # The adapter, as peft opened it from the disk, does as well as the ranks said.
