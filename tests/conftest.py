@@ -82,6 +82,14 @@ def pytest_sessionfinish():
     end_agents(os.path.join(_config_home.name, "nbaccel", "runs"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def without_other_tests_libraries():
+    """Some tests import these here, and the fork server would do so too, for no rank's use."""
+    from nbaccel._serialization import inventory
+
+    inventory._NEVER_PRELOADED += ("mlflow", "cpuinfo", "moto", "boto", "flask", "werkzeug")
+
+
 @pytest.fixture(scope="module", autouse=True)
 def without_other_test_files(request):
     """A launch looks for changes in each of the user's modules, and pytest imports every file."""

@@ -150,6 +150,8 @@ def test_in_debug_mode_a_model_trains_and_a_rank_that_waits_in_a_check_is_seen(
         return model.weight.grad.item()
 
     monkeypatch.setenv(*variable.split("="))
+    if "TORCH" in variable:  # Or the other tests' fork server would be replaced twice.
+        monkeypatch.setenv("NBACCEL_START_METHOD", "spawn")
     assert on_ranks(2, run, (3, 3)) == [3.0, 3.0]
     if "NBACCEL" in variable:
         with pytest.raises(DeadlockError, match="rank 0 took fewer steps"):

@@ -77,20 +77,43 @@ def plain_checkpoint(tmp_path_factory):
     return folder
 
 
+def launch(ways, folders, plain_checkpoint):
+    """Each rank's results of `ways`, which have equally many ranks, one after the other."""
+
+    def each_way():
+        return {
+            name: loops.everything(folders[name], plain_checkpoint, **way.options)
+            for name, way in ways.items()
+        }
+
+    [ranks] = {way.ranks for way in ways.values()}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NBACCEL_CPU", "1")
+        results = notebook_launcher(each_way, (), ranks, results="all")
+    return {name: ([each[name] for each in results], folders[name]) for name in ways}
+
+
+@pytest.fixture(scope="module")
+def finished():
+    return {}
+
+
 @pytest.fixture(
     scope="module",
     params=[*QUICK, *(pytest.param(name, marks=pytest.mark.integration) for name in SLOW)],
 )
-def run(request, tmp_path_factory, plain_checkpoint):
-    way, folder = (QUICK | SLOW)[request.param], tmp_path_factory.mktemp(request.param)
-    call = loops.everything, (folder, plain_checkpoint)
+def run(request, tmp_path_factory, plain_checkpoint, finished):
+    name, way = request.param, (QUICK | SLOW)[request.param]
     if way.type == "XLA":
-        kernel = request.getfixturevalue("xla_kernel")
-        ranks = xla.launch(kernel, call[0], *call[1], ranks=way.ranks)
-    else:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("NBACCEL_CPU", "1")
-            ranks = notebook_launcher(*call, way.ranks, kwargs=way.options, results="all")
+        kernel, folder = request.getfixturevalue("xla_kernel"), tmp_path_factory.mktemp(name)
+        ranks = xla.launch(kernel, loops.everything, folder, plain_checkpoint, ranks=way.ranks)
+        finished[name] = ranks, folder
+    elif name not in finished:
+        ways = {name: way}
+        if way.type == "DEEPSPEED":  # Each new rank would take seconds to import it.
+            ways = {n: w for n, w in SLOW.items() if (w.type, w.ranks) == (way.type, way.ranks)}
+        finished |= launch(ways, {n: tmp_path_factory.mktemp(n) for n in ways}, plain_checkpoint)
+    ranks, folder = finished[name]
     assert [each["type"] for each in ranks] == [way.type] * way.ranks
     return ranks, folder
 

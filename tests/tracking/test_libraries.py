@@ -143,7 +143,14 @@ def from_trackio(folder):
 
 BORROWED = {
     "aim": ({"system_tracking_interval": None}, from_aim),
-    "clearml": ({"auto_resource_monitoring": False}, from_clearml),
+    "clearml": (
+        # To find the requirements, it would parse every file of the repository and its .venv.
+        {
+            "auto_resource_monitoring": False,
+            "auto_connect_frameworks": {"detect_repository": False},
+        },
+        from_clearml,
+    ),
     "comet_ml": ({"online": False}, from_comet),
     "dvclive": ({"save_dvc_exp": False, "dvcyaml": None}, from_dvclive),
     "swanlab": ({"mode": "offline"}, from_swanlab),
