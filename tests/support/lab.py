@@ -21,6 +21,18 @@ expect.set_options(timeout=PATIENCE * 1000)
 
 _OFFLINE = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 
+# JupyterLab draws text in later animation frames, so a cell can have its number before its text.
+_TEXT_IS_DRAWN = r"""node => {
+    const cell = jupyterapp.shell.currentWidget.content.widgets.find(each => each.node === node);
+    const area = cell.outputArea;
+    return cell.model.outputs.toJSON().slice(0, area.maxNumberOutputs).every(output => {
+        const plain = Object.keys(output.data ?? {}).length == 1 && output.data["text/plain"];
+        const text = output.text ?? output.traceback?.join("\n") ?? (plain || "");
+        const last = text.replace(/\x1b\[[0-9;]*m/g, "").trim().split(/[\r\n]/).at(-1);
+        return area.node.textContent.includes(last);
+    });
+}"""
+
 
 @functools.cache
 def can_go_offline():
@@ -36,6 +48,7 @@ class Cell:
     def wait(self):
         """Until it has ended. Returns the text that it shows."""
         expect(self.element.locator(".jp-InputPrompt")).to_have_text(re.compile(r"\[\d+\]"))
+        wait_until(lambda: self.element.evaluate(_TEXT_IS_DRAWN))
         return self.output.inner_text()
 
     def shows(self, text):
