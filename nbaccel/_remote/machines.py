@@ -92,6 +92,7 @@ class Bars:
 
     def __init__(self, links: Sequence[Link]) -> None:
         self._links, self._looked = links, 0.0
+        self._places = {link.name: place for place, link in enumerate(links)}
         self._going: dict[bool, tuple[int, list[tuple[str, Transfer]]]] = {}
         self.are_shown = False
 
@@ -102,18 +103,19 @@ class Bars:
 
     def reports(self) -> Iterator[Progress]:
         now = time.monotonic()
+        more_may_go = any(link.stream.has_unsent_files for link in self._links)
         for link in self._links:
             while link.stream.transfers:
                 self.add(link.name, link.stream.transfers.popleft())
         is_due = now - self._looked > _BAR_SECONDS
         for is_outgoing, (number, parts) in list(self._going.items()):
             done, total = sum(t.done for _, t in parts), sum(t.total for _, t in parts)
-            if done == total:
+            if is_over := done == total and not (is_outgoing and more_may_go):
                 del self._going[is_outgoing]
             elif not is_due:
                 continue
             self._looked, self.are_shown = now, True
-            names = listed(list(dict.fromkeys(name for name, _ in parts)))
+            names = listed(sorted(dict(parts), key=lambda name: self._places.get(name, 0)))
             elapsed = now - parts[0][1].began
             yield Progress(
                 (-1, number),
@@ -124,7 +126,7 @@ class Bars:
                 f"Sending to {names}" if is_outgoing else f"Receiving from {names}",
                 unit="B",
                 unit_divisor=1024,
-                closed=done == total,
+                closed=is_over,
             )
 
 

@@ -47,7 +47,7 @@ class Transfer:
     began: float = field(default_factory=time.monotonic)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Letter:
     data: bytes
     files: Mapping[Descriptor, Sequence[int]]
@@ -85,6 +85,8 @@ class Stream:
         self._kept, self._offers = _KeptFiles(room), bool(room)
         self._outbox: queue.Queue[_Letter | bytes | threading.Event | None] = queue.Queue()
         """`bytes` answer an offer, with a flag for each chunk."""
+        self._with_files: set[_Letter] = set()
+        """The letters whose files have not all left."""
         self._answers: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._inbox: queue.Queue[tuple[float, bytes, list[Descriptor]]] = queue.Queue(_MOST_UNREAD)
         self._bell, ringer = descriptors.pipe()
@@ -106,6 +108,11 @@ class Stream:
         return self._outbox.qsize()
 
     @property
+    def has_unsent_files(self) -> bool:
+        """If not, `transfers` has been given all that `send` has caused so far."""
+        return self.is_open and bool(self._with_files)
+
+    @property
     def is_transferring(self) -> bool:
         return self._transfer.done < self._transfer.total
 
@@ -114,7 +121,10 @@ class Stream:
         pickler = _Pickler(buffer := io.BytesIO(), self._reducers)
         pickler.dump(message)
         if self.is_open:
-            self._outbox.put(_Letter(buffer.getvalue(), pickler.files))
+            letter = _Letter(buffer.getvalue(), pickler.files)
+            if letter.files:
+                self._with_files.add(letter)
+            self._outbox.put(letter)
 
     def receive(self) -> Any:
         """The next message. Raises `EOFError` once there can be no more."""
@@ -165,6 +175,7 @@ class Stream:
             self._write(_ALREADY, body=letter)
             return True
         numbers = [self._write_file(file, cuts) for file, cuts in letter.files.items()]
+        self._with_files.discard(letter)
         listed = struct.pack(f"!{len(numbers)}Q", *numbers)
         self._write(_MESSAGE, len(numbers), body=listed + letter.data)
         for number in self._kept.trim():

@@ -27,7 +27,7 @@ from nbaccel._ipc import descriptors
 from nbaccel._protocol.messages import Failed, Snapshot
 from nbaccel._remote import chunks, code, reducers, versions
 from nbaccel._remote.links import Link
-from nbaccel._remote.machines import Clock, Machines
+from nbaccel._remote.machines import Bars, Clock, Machines
 from nbaccel._remote.stream import Stream
 from nbaccel._runtime.flight_recorder import Channel
 from nbaccel._runtime.topology import name_ranks, naming
@@ -195,6 +195,27 @@ def test_a_cell_ends_only_once_the_agents_have_been_told_to_be_patient():
     assert near.unsent == 0
     reader.join()
     near.close()
+
+
+def test_one_bar_names_the_machines_as_the_user_did_though_the_last_is_done_first():
+    packer = ToKernel(SharedObjects())
+    packer.add("value", torch.rand(2**21))
+    payload, pairs = packer.finish(), {name: descriptors.socket_pair() for name in "ba"}
+    links = [Link(name, Stream(near, near, 60)) for name, (near, _) in pairs.items()]
+    bars, shown = Bars(links), []
+    for link in links:
+        link.stream.send(bytes(4 * MEGABYTE))  # It fills the socket until the other end reads.
+        link.stream.send(payload)
+    for _, far in reversed(pairs.values()):
+        with closing(Stream(far, far, 60)) as stream:
+            stream.receive()
+            stream.receive()
+            shown += bars.reports()
+    assert [(each.description, each.closed) for each in shown] == [
+        ("Sending to a", False),
+        ("Sending to b and a", True),
+    ]
+    assert shown[0].key == shown[1].key
 
 
 def test_a_stream_is_kept_open_by_heartbeats_and_ends_without_them():
