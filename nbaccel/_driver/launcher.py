@@ -6,11 +6,13 @@ from typing import Any, Literal
 
 from nbaccel._driver import arguments
 from nbaccel._driver.launch import Launch
+from nbaccel._driver.tracebacks import without_inner_frames
 from nbaccel._host import plan
 from nbaccel._targets.base import LiveTarget, Target
-from nbaccel.errors import ConfigError, NbaccelError
+from nbaccel.errors import ConfigError
 
 
+@without_inner_frames
 def notebook_launcher(
     function: Callable[..., Any],
     args: Sequence[Any] = (),
@@ -77,54 +79,48 @@ def notebook_launcher(
         ConfigError: An argument asks for something that cannot be done.
         MachineError: A machine of `on` cannot be reached, or its scheduler refuses the job.
     """
-    try:
-        kwargs = {} if kwargs is None else kwargs
-        arguments.check_call(function, args, kwargs)
-        arguments.check_results(results)
-        arguments.check_seconds("monitor_interval", monitor_interval)
-        if timeout is not None:
-            arguments.check_seconds("timeout", timeout)
-        if name is not None and not background:
-            raise ConfigError("Only a background run has a name. Pass background=True as well.")
-        settings = arguments.settings(
-            num_processes,
-            rdzv_endpoint,
-            rdzv_conf,
-            mixed_precision=mixed_precision,
-            main_process_port=use_port,
-            main_process_ip=master_addr,
-            machine_rank=node_rank,
-            num_machines=num_nodes,
-            rdzv_backend=rdzv_backend,
-            max_restarts=max_restarts,
-        )
-        elect = settings.rdzv_backend == "c10d" and node_rank is None and not settings.machine_rank
-        how = (results == "all", timeout, log_line_prefix_template)
-        if on is None:
-            launch = Launch(plan.for_settings(settings), *how, str(rdzv_id), elect)
-        else:
-            from nbaccel._driver import far, far_launch
+    kwargs = {} if kwargs is None else kwargs
+    arguments.check_call(function, args, kwargs)
+    arguments.check_results(results)
+    arguments.check_seconds("monitor_interval", monitor_interval)
+    if timeout is not None:
+        arguments.check_seconds("timeout", timeout)
+    if name is not None and not background:
+        raise ConfigError("Only a background run has a name. Pass background=True as well.")
+    settings = arguments.settings(
+        num_processes,
+        rdzv_endpoint,
+        rdzv_conf,
+        mixed_precision=mixed_precision,
+        main_process_port=use_port,
+        main_process_ip=master_addr,
+        machine_rank=node_rank,
+        num_machines=num_nodes,
+        rdzv_backend=rdzv_backend,
+        max_restarts=max_restarts,
+    )
+    elect = settings.rdzv_backend == "c10d" and node_rank is None and not settings.machine_rank
+    how = (results == "all", timeout, log_line_prefix_template)
+    if on is None:
+        launch = Launch(plan.for_settings(settings), *how, str(rdzv_id), elect)
+    else:
+        from nbaccel._driver import far, far_launch
 
-            target = far.check(on, settings)
-            if not isinstance(target, LiveTarget):
-                from nbaccel._driver.background import batches
+        target = far.check(on, settings)
+        if not isinstance(target, LiveTarget):
+            from nbaccel._driver.background import batches
 
-                run = batches.submit(
-                    target, settings, how, function, args, kwargs, name, background
-                )
-                return run if background else batches.await_result(run, target)
-            launch = far_launch.FarLaunch(far.plan_for(target, settings), *how)
-        if background:
-            from nbaccel._driver.background import submitting
+            run = batches.submit(target, settings, how, function, args, kwargs, name, background)
+            return run if background else batches.await_result(run, target)
+        launch = far_launch.FarLaunch(far.plan_for(target, settings), *how)
+    if background:
+        from nbaccel._driver.background import submitting
 
-            return submitting.launch(launch, function, args, kwargs, name)
-        return launch.run(function, args, kwargs)
-    except (NbaccelError, KeyboardInterrupt) as error:
-        # Our frames would tell the user nothing, and would keep the launch's memory alive.
-        error.__suppress_context__ = True
-        raise error.with_traceback(None)  # noqa: B904
+        return submitting.launch(launch, function, args, kwargs, name)
+    return launch.run(function, args, kwargs)
 
 
+@without_inner_frames
 def debug_launcher(
     function: Callable[..., Any], args: Sequence[Any] = (), num_processes: int = 2
 ) -> Any:
