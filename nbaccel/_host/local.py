@@ -14,7 +14,7 @@ from nbaccel._host import processes
 from nbaccel._host.plan import Origin, Plan
 from nbaccel._host.processes import Process, RankLines
 from nbaccel._ipc.wiring import DUMP_STACK
-from nbaccel._protocol.messages import Exited, StackDump, Stopped
+from nbaccel._protocol.messages import Exited, Ready, StackDump, Stopped
 from nbaccel._protocol.setup import Setup
 from nbaccel._rendezvous.store import Meeting
 from nbaccel._runtime.events import Output
@@ -33,6 +33,7 @@ class _Connection:
         self.process, self.channel, self.is_open = process, lines.channel, True
         self.dump: tuple[Frame, ...] | None = None
         """While a stack is awaited, as much of it as had been written at the last look."""
+        self._thread: int | None = None
         decoder = codecs.getincrementaldecoder("utf-8")
         self.pipes = {
             "stdout": (lines.stdout, decoder("replace")),
@@ -47,8 +48,10 @@ class _Connection:
             try:
                 message = self.channel.receive()
             except (EOFError, OSError):
-                message = Exited(self.process.exit_code(1), self.process.dumped_stack())
+                message = Exited(self.process.exit_code(1), self.process.dumped_stack(self._thread))
                 self.process.kill()  # its DataLoader workers
+            if isinstance(message, Ready):
+                self._thread = message.thread
             self.is_open = not isinstance(message, Exited | Stopped)
             yield from self._read_output()  # what it printed before the message comes before it
             yield message
@@ -65,7 +68,7 @@ class _Connection:
     def read_dump(self) -> Iterator[StackDump]:
         """It is written line by line, so it is whole once it has stopped growing."""
         if self.dump is not None:
-            before, self.dump = self.dump, self.process.dumped_stack()
+            before, self.dump = self.dump, self.process.dumped_stack(self._thread)
             if before and before == self.dump:
                 self.dump = None
                 yield StackDump(before)

@@ -23,7 +23,7 @@ _log = logging.getLogger("nbaccel.host")
 
 _PIPE_BYTES = 1 << 20
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
-_THREAD = re.compile(r"^(?:Current thread|Thread) 0x.*$", re.MULTILINE)
+_THREAD = re.compile(r"^(?:Current thread|Thread) (0x[0-9a-f]+).*$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -108,12 +108,17 @@ class Process:
             for end in (rank_lines.channel, rank_lines.stdout, rank_lines.stderr):
                 end.close()
 
-    def dumped_stack(self) -> tuple[Frame, ...]:
-        """The main thread's stack as `faulthandler` last wrote it, at a crash or `DUMP_STACK`."""
+    def dumped_stack(self, thread: int | None = None) -> tuple[Frame, ...]:
+        """A thread's stack as `faulthandler` last wrote it, at a crash or `DUMP_STACK`.
+
+        By default the main thread's, which comes last.
+        """
         number = self._crash_log.fileno()
         size = os.fstat(number).st_size
         text = os.pread(number, 1 << 18, max(0, size - (1 << 18))).decode(errors="replace")
-        found = _FRAME.findall(_THREAD.split(text)[-1])  # the main thread comes last
+        parts = _THREAD.split(text)
+        by_thread = dict(zip((int(each, 16) for each in parts[1::2]), parts[2::2], strict=True))
+        found = _FRAME.findall(parts[-1] if thread is None else by_thread.get(thread, ""))
         del found[-1:]  # the bootstrap
         return tuple(Frame(file, int(line), function) for file, line, function in reversed(found))
 

@@ -99,6 +99,9 @@ class Stop:
 class Ready:
     """Its imports are over, and it has begun to take tasks."""
 
+    thread: int | None = None
+    """The identifier of the thread that runs them, if that is not the main one."""
+
 
 @dataclass(frozen=True)
 class Done:

@@ -102,7 +102,8 @@ class Rank:
         """Run tasks until told to stop."""
         _thread.rank = self
         threading.Thread(target=self._listen, name="nbaccel control", daemon=True).start()
-        self._channel.send(Ready())
+        is_main = self._thread is threading.main_thread()
+        self._channel.send(Ready(None if is_main else self._thread.ident))
         while isinstance(order := self._tasks.get(), RunTask):
             _log.debug("starting %s on %s", type(order.task).__name__, self.device)
             if is_users := bool(order.number):

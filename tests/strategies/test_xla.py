@@ -74,6 +74,21 @@ def test_output_bars_and_errors_come_from_the_right_replica(xla_kernel):
     assert "rank 1 raised ConfigError: A TPU has no fp16" in cell.error["evalue"]
 
 
+def test_a_crash_shows_where_the_replica_was_and_not_its_process(xla_kernel):
+    cell = xla_kernel.fail(
+        """
+        import ctypes, nbaccel
+
+        def crash():
+            nbaccel.Accelerator().wait_for_everyone()
+            ctypes.string_at(0)
+
+        nbaccel.notebook_launcher(crash)
+        """
+    )
+    assert "SIGSEGV" in cell.traceback and ", in crash\n" in cell.traceback
+
+
 def test_a_count_that_the_tpu_cannot_give_is_refused(xla_kernel):
     cell = xla_kernel.fail("import nbaccel; nbaccel.notebook_launcher(print, num_processes=3)")
     assert "runs on one core or on all 2" in cell.error["evalue"]
