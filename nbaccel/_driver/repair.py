@@ -19,6 +19,7 @@ class Condition:
     """The state of one rank's process groups and DDP modules, after a failure."""
 
     groups: tuple[Group, ...]
+    groups_begun: tuple[int, int]
     was_released: bool
     is_in_a_step: bool
     """Whether DDP has reduced only some of a backward pass's gradients."""
@@ -36,6 +37,7 @@ class Examine:
         modules = regrouping.replicated_modules(collect=False)
         return Condition(
             tuple(regrouping.describe()),
+            group_creation.groups_begun(),
             rank.released or store_barrier.given_up.is_set(),
             any(map(regrouping.has_unfinished_step, modules)),
             frozenset(recovery.strategies_that_cannot_regroup()),
@@ -62,7 +64,9 @@ def examine(cell: Foreground) -> dict[int, Condition]:
 
 
 def needs_new_groups(conditions: Mapping[int, Condition]) -> bool:
-    """Whether a group is broken, or its members disagree on how many calls it has had."""
+    """Whether a group is broken, or ranks disagree on its calls, or on the next group's name."""
+    if len({each.groups_begun for each in conditions.values()}) > 1:
+        return True
     calls = {rank: {g.name: g.calls for g in each.groups} for rank, each in conditions.items()}
     return any(each.was_released or each.is_in_a_step for each in conditions.values()) or any(
         calls[member].get(group.name) != group.calls

@@ -92,6 +92,11 @@ def live_groups() -> list[c10d.ProcessGroup]:
     return list(_get(_get(c10d, "_world"), "pg_map"))
 
 
+def groups_named() -> int:
+    """The count that names the next group, also on ranks that are not its members."""
+    return int(_get(_get(c10d, "_world"), "group_count"))
+
+
 def restart_group_names() -> None:
     _set(_get(c10d, "_world"), "group_count", 0)
 

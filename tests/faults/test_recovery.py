@@ -95,6 +95,30 @@ def test_a_users_own_group_works_again(kernel):
     assert kernel.on_ranks("t.item()") == [2, 1, 2]
 
 
+@pytest.mark.parametrize(
+    "failing",
+    [
+        "dist.init_process_group('unknown', device_id=torch.device('meta') if rank() else None)",
+        "dist.init_process_group('gloo')\nassert rank() == 0\ndist.new_group([0])",
+    ],
+    ids=["the default group", "a group of one"],
+)
+def test_groups_can_be_made_after_only_some_ranks_had_begun_one(kernel, failing):
+    kernel.fail(as_cell(failing))
+    kernel.run(as_cell("dist.all_reduce(total := torch.ones(()), group=dist.new_group())"))
+    assert kernel.on_ranks("total.item()") == [2, 2]
+
+
+def test_a_group_that_outsiders_skipped_is_named_at_the_next_unless_torch_allows_it(kernel):
+    skipped = "dist.init_process_group('gloo')\nif rank() == 0: dist.new_group([0]{})\n"
+    total = "dist.all_reduce(total := torch.ones(()), group=dist.new_group())"
+    kernel.run(as_cell(skipped.format(", use_local_synchronization=True") + total))
+    cell = kernel.fail(as_cell(skipped.format("") + total))
+    assert "Every rank must call `new_group` for each group" in cell.traceback
+    kernel.run(as_cell(total))
+    assert kernel.on_ranks("total.item()") == [2, 2]
+
+
 def test_a_collective_in_a_cell_for_some_ranks_says_who_is_missing(kernel):
     error = kernel.fail("%%distributed -n 2 --ranks 0\naccelerator.wait_for_everyone()").error
     assert "rank 1  is not running this cell" in error["evalue"]

@@ -88,6 +88,7 @@ def test_groups_are_listed_oldest_first_and_named_by_a_count(world):
     assert compat.live_groups() == [world, second]
     assert compat.default_group() is world
     dist.destroy_process_group(second)
+    assert compat.groups_named() == int(second.group_name) + 1
     compat.restart_group_names()
     assert dist.distributed_c10d._world.group_count == 0
     dist.distributed_c10d._world.group_count = 7

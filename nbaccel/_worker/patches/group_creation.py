@@ -20,8 +20,8 @@ from torch.distributed import distributed_c10d as c10d
 from nbaccel._ipc import descriptors
 from nbaccel._rendezvous import network
 from nbaccel._rendezvous.store import Address
-from nbaccel._runtime import groups, store_barrier, topology
-from nbaccel.errors import ConfigError
+from nbaccel._runtime import groups, store_barrier, topology, torch_compat
+from nbaccel.errors import ConfigError, DeadlockError
 
 _torch_init = c10d.init_process_group
 _torch_new_group = c10d.new_group
@@ -85,6 +85,11 @@ def _init_process_group(*args: Any, **kwargs: Any) -> None:
     return groups.connect(groups.live()[0], _place.device)
 
 
+def groups_begun() -> tuple[int, int]:
+    """The counts from which a new group takes its keys in the store. Ranks must agree on them."""
+    return _place.groups_made if _place else 0, torch_compat.groups_named()
+
+
 def meeting_store() -> dist.Store:
     """A new connection to the store at which the ranks meet. It needs no process group."""
     assert _place is not None
@@ -124,12 +129,25 @@ def _new_group(ranks: Any = None, timeout: Any = None, *args: Any, **kwargs: Any
         made = _subgroups.setdefault(groups.live()[0], Counter())
         made[members] += 1
         store = groups.store(f"nbaccel/group {made[members]} of {members}")
+        given = inspect.signature(_torch_new_group).bind(ranks, timeout, *args, **kwargs).arguments
+        if not given.get("use_local_synchronization"):
+            _require_one_name(store)
         group = store_barrier.together(store, len(members), make)
     else:
         group = make()
     if _place is not None and isinstance(group, dist.ProcessGroup):
         groups.connect(group, _place.device)
     return group
+
+
+def _require_one_name(store: dist.Store) -> None:
+    """Members that give a group different names would wait for each other in C, for ever."""
+    mine = str(torch_compat.groups_named())
+    if (theirs := store.compare_set("name", "", mine).decode()) != mine:
+        raise DeadlockError(
+            f"This rank has made {mine} process groups, and another has made {theirs}.\n"
+            "Every rank must call `new_group` for each group, even one that it is not in."
+        )
 
 
 def _members_to_meet(ranks: Any) -> tuple[int, ...]:
