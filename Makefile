@@ -5,7 +5,9 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 # Python compiles the modules that are used, once. pip would compile all, which takes minutes.
 unexport PYTHONDONTWRITEBYTECODE
-INSTALL := $(BIN)/pip install --quiet --no-compile '$(TORCH)'
+PIP_INSTALL := $(BIN)/pip install --quiet --no-compile
+# What installs the rest, once pip has found torch. CI names uv.
+INSTALL := $(PIP_INSTALL)
 # JupyterLab brings this optional checker of addresses. It adds 1.5 s to each import of nbformat.
 UNINSTALL := $(BIN)/pip uninstall --quiet --quiet --yes rfc3987-syntax
 # Many tests wait for a timeout, so two cores keep four workers busy.
@@ -60,13 +62,13 @@ gpu-sim:  ## Needs g++ and 7 GB: see tests/gpu/simulator
 
 $(READY): pyproject.toml requirements-dev.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(INSTALL)
-	$(INSTALL) -r requirements-dev.txt --editable .
+	$(PIP_INSTALL) '$(TORCH)'
+	$(INSTALL) '$(TORCH)' -r requirements-dev.txt --editable .
 	$(UNINSTALL)
 	cp tests/support/collect_less.pth "$$($(BIN)/python -c 'import site; print(*site.getsitepackages())')"
 	touch $@
 
 $(VENV)/.integration $(VENV)/.bench: $(VENV)/.%: requirements-%.txt $(READY)
-	$(INSTALL) -r $<
+	$(INSTALL) '$(TORCH)' -r $<
 	$(UNINSTALL)
 	touch $@
