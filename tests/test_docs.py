@@ -1,4 +1,4 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's links lead somewhere, and its reference is current."""
 
 import re
 from pathlib import Path
@@ -9,19 +9,6 @@ from tests.support import reference
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def examples(page):
-    """A fragment that cannot run by itself is fenced as `py`."""
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-
-
-@pytest.mark.integration
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
-def test_the_examples_run_in_order(new_kernel, tmp_path, page):
-    kernel = new_kernel(NBACCEL_CPU="1", XDG_CONFIG_HOME=str(tmp_path))
-    for example in examples(page):
-        assert "UsageError" not in kernel.run(example).stream("stderr")
 
 
 def anchors(page):

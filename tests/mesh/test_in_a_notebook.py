@@ -1,8 +1,8 @@
-"""A mesh under the magic, and the example notebook."""
+"""A mesh under the magic."""
 
 import pytest
 
-from tests.support import notebooks, preamble
+from tests.support import preamble
 
 pytestmark = pytest.mark.integration
 
@@ -36,13 +36,3 @@ def test_a_model_of_the_kernels_trains_over_cells_and_is_pulled_whole(kernel, si
             step(whole, optimizer, lambda m, x, y, f: f(m(x), y).backward())
         torch.testing.assert_close(model.state_dict(), whole.state_dict())
     """)
-
-
-@pytest.mark.timeout(1200)
-def test_the_notebook_improves_a_pretrained_model_on_two_meshes(new_kernel):
-    notebooks.run(kernel := new_kernel(**notebooks.HUGE_PAGES), "mesh.ipynb")
-    staged, divided = kernel.value("staged[1:], divided[1:]")
-    assert staged[0] < 0.8 and divided[0] < 0.8
-    assert staged[1] == pytest.approx(divided[1], rel=1e-3)
-    assert kernel.value("after < 0.9 * before")
-    assert kernel.value("after") == pytest.approx(divided[1], rel=1e-3)

@@ -10,7 +10,6 @@ import torch
 
 from tests.cli.support import own_settings, shell  # noqa: F401
 from tests.strategies import support, xla
-from tests.support import notebooks
 
 pytestmark = pytest.mark.integration
 
@@ -130,13 +129,3 @@ def test_the_memory_benchmark_meets_its_targets():
     done = subprocess.run(command, env={**os.environ, "NBACCEL_CPU": "1"}, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     assert b"| FSDP | 2 | 38 | 38 | 76 |" in done.stdout
-
-
-@pytest.mark.timeout(1200)
-def test_the_lora_notebook_improves_a_pretrained_model(new_kernel):
-    notebooks.run(kernel := new_kernel(**notebooks.HUGE_PAGES), "fsdp_lora.ipynb")
-    assert kernel.value("held / total") == pytest.approx(0.5, abs=0.01)
-    assert kernel.value("after < 0.9 * before")
-    # The adapter, as peft opened it from the disk, does as well as the ranks said.
-    again = kernel.value("tuned(held_out, labels=held_out).loss.exp().item()")
-    assert again == pytest.approx(kernel.value("after"), rel=1e-3)

@@ -10,8 +10,6 @@ import nbformat
 from tests.support.kernel import Kernel
 
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
-HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
-"""Without them, a notebook with a pretrained model spends a fifth of its time in page faults."""
 
 
 def code_cells(path):
