@@ -1,5 +1,6 @@
 """The first moments of an agent that ssh or srun has started. It has not imported torch yet."""
 
+import gc
 import os
 import signal
 import sys
@@ -25,6 +26,7 @@ def main(with_shell: bool) -> NoReturn:
     try:
         ends, terminated = take_stdio(), threading.Event()
         signal.signal(signal.SIGTERM, lambda *_: terminated.set())
+        gc.disable()  # Imports make many objects, and next to no garbage.
         if with_shell:  # By this the fork server knows that the ranks are to have one.
             from nbaccel._worker import shell
 
@@ -32,6 +34,8 @@ def main(with_shell: bool) -> NoReturn:
         forks.start()  # It imports torch while this process does.
         from nbaccel._agent.machine import Machine
 
+        gc.freeze()
+        gc.enable()
         Machine(*ends, terminated).serve()
     except BaseException:
         traceback.print_exc()
