@@ -60,7 +60,7 @@ gpu-sim:  ## Needs g++ and 7 GB: see tests/gpu/simulator
 	tests/gpu/simulator/setup
 	tests/gpu/simulator/run -n 4 python -m pytest tests/gpu $(ARGS)
 
-$(READY): pyproject.toml requirements-dev.txt
+$(READY): pyproject.toml requirements-dev.txt tests/support/collect_less.pth
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(PIP_INSTALL) '$(TORCH)'
 	$(INSTALL) '$(TORCH)' -r requirements-dev.txt --editable .

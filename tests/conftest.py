@@ -24,11 +24,11 @@ os.environ["IPYTHONDIR"] = _config_home.name  # nor do kernels share a history
 # A thread that spins while it waits takes a core from the tests beside it.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 os.environ["OPENBLAS_THREAD_TIMEOUT"] = "4"
-# So does gloo's, for a lock whose holder it has just pre-empted. Under this policy it cannot.
+# Under this policy gloo's threads pre-empt their ranks less, and four ranks take less time.
 if sys.platform == "linux":
     with suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-os.environ["NBACCEL_TEST_COLLECT_LESS"] = "1"  # see support/collect_less.pth
+os.environ["TESTS_COLLECT_LESS"] = "1"  # see support/collect_less.pth
 
 
 # The files of each of these folders share a kernel, so they run in order in one process.

@@ -50,6 +50,13 @@ def test_the_digits_are_learnt(kernel, name):
     assert not any(cell.stream("stderr") for cell in cells)
 
 
+@pytest.mark.integration
+def test_the_policy_over_split_candidates_has_exact_gradients_and_learns(kernel):
+    notebooks.run(kernel, "candidates_across_devices.ipynb")
+    assert kernel.value("difference") < 1e-5
+    assert kernel.value("after > before + 0.5")
+
+
 def examples(page):
     """A fragment that cannot run by itself is fenced as `py`."""
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)

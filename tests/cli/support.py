@@ -18,13 +18,17 @@ from nbaccel._config import resolve
 _context = multiprocessing.get_context("forkserver")
 
 
-@pytest.fixture(autouse=True)
-def own_settings(tmp_path, monkeypatch):
-    """No config file, no widget and no scheduler, wherever the tests run."""
-    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "xdg"))
+def forget_settings(folder, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(folder / "xdg"))
     for name in list(os.environ):
         if name.startswith(("SLURM_", "NBACCEL_", "JPY_", "MASTER_")) or name == "RANK":
             monkeypatch.delenv(name)
+
+
+@pytest.fixture(autouse=True)
+def own_settings(tmp_path, monkeypatch):
+    """No config file, no widget and no scheduler, wherever the tests run."""
+    forget_settings(tmp_path, monkeypatch)
     resolve.set_notebook_defaults()
     yield
     resolve.set_notebook_defaults()

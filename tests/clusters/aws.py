@@ -98,6 +98,7 @@ class AWS:
         for name, content in {**given, "inputdataconfig": {}}.items():
             (base / f"input/config/{name}.json").write_text(json.dumps(content))
         environment = {"PATH": os.environ["PATH"], "HOME": str(base), "PIP_NO_INDEX": "1"}
+        environment["TESTS_COLLECT_LESS"] = "1"
         environment["PIP_NO_DEPS"] = "1"  # Its look at every installed package takes seconds.
         return subprocess.Popen(
             [sys.executable, "-u", "-m", "sagemaker_training.cli.train"],

@@ -1,10 +1,12 @@
 """Real training across launchers on loopback, against one process."""
 
 import shutil
+from contextlib import closing
 
 import pytest
 import torch
 
+from tests.cli.support import Shell, forget_settings
 from tests.clusters import training
 from tests.clusters.notebooks import printed, write_notebook
 
@@ -15,23 +17,32 @@ def result(shell):
     return shell.folder / "result.pt"
 
 
-def test_two_launchers_train_as_one_process_does(shell, result):
-    for machine in shell.machines(2, "--cpu train.py --lr 0.5"):
-        machine.wait()
-    training.check(result, lr=0.5, ranks=2)
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory):
+    shell = Shell(tmp_path_factory.mktemp("undisturbed"))
+    with closing(shell), pytest.MonkeyPatch.context() as monkeypatch:
+        forget_settings(shell.folder, monkeypatch)
+        shutil.copy(training.__file__, shell.folder / "train.py")
+        for machine in shell.machines(2, "--cpu train.py --lr 0.1"):
+            machine.wait()
+    return shell.folder / "result.pt"
+
+
+def test_two_launchers_train_as_one_process_does(undisturbed):
+    training.check(undisturbed, lr=0.1, ranks=2)
 
 
 @pytest.mark.integration
-def test_a_job_survives_a_killed_rank_with_the_weights_of_an_undisturbed_run(shell, result):
+def test_a_job_survives_a_killed_rank_with_the_weights_of_an_undisturbed_run(
+    shell, result, undisturbed
+):
     job = "--cpu --max_restarts 2 train.py --lr 0.1"
     for machine in shell.machines(2, f"{job} --kill-rank 1"):
         assert "failed first: it was killed by SIGKILL" in machine.wait()
-    for machine in shell.machines(2, f"{job} --out undisturbed.pt"):
-        machine.wait()
     survivor = training.check(result, lr=0.1, ranks=2)
     assert survivor["resumed_at"] == 2
-    undisturbed = torch.load(shell.folder / "undisturbed.pt")
-    torch.testing.assert_close(survivor["weights"], undisturbed["weights"], rtol=0, atol=0)
+    expected = torch.load(undisturbed)["weights"]
+    torch.testing.assert_close(survivor["weights"], expected, rtol=0, atol=0)
 
 
 @pytest.mark.integration

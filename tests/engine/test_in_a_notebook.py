@@ -1,9 +1,5 @@
 """The engine in a real kernel: cells that fail or run again, and its example notebook."""
 
-import pytest
-
-from tests.support import notebooks
-
 SET_UP = """%%distributed -n 2
 import torch
 from nbaccel import Accelerator, DDPCommunicationHookType, DistributedDataParallelKwargs
@@ -164,10 +160,3 @@ def test_a_rerun_cell_frees_its_old_model_in_the_kernel_alone(kernel):
     for cell in DEFINITIONS, BUILD, REFERENCE, BUILD, BUILD:
         kernel.run(cell.removeprefix("%%distributed\n"))
     assert kernel.value("[weight() is not None for weight in weights]") == [0, 1, 0, 1]
-
-
-@pytest.mark.integration
-def test_the_policy_over_split_candidates_has_exact_gradients_and_learns(new_kernel):
-    notebooks.run(kernel := new_kernel(), "candidates_across_devices.ipynb")
-    assert kernel.value("difference") < 1e-5
-    assert kernel.value("after > before + 0.5")

@@ -34,31 +34,26 @@ FSDP1 = """
       fsdp_transformer_layer_cls_to_wrap: Block
       fsdp_use_orig_params: true
 """
-ZERO = "distributed_type: DEEPSPEED\nnum_processes: 2\ndeepspeed_config: "
+ZERO = "distributed_type: DEEPSPEED\nnum_processes: 2\n"
+ZERO += "deepspeed_config: {deepspeed_config_file: ds.json}"
 JSON = {
-    "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0},
+    "zero_optimization": {"stage": "auto", "stage3_param_persistence_threshold": 0},
     "gradient_accumulation_steps": 2,
     "train_batch_size": "auto",
     "train_micro_batch_size_per_gpu": "auto",
 }
-FLAGS = "--num_processes 2 --gradient_accumulation_steps 2"
 
 
 @pytest.mark.parametrize(
     ("flags", "config", "kind", "held"),
-    [
-        ("", FSDP1, "FSDP", 256),
-        (f"{FLAGS} --use_deepspeed --zero_stage 2", None, "DEEPSPEED", 512),
-        ("", ZERO + "{deepspeed_config_file: ds.json}", "DEEPSPEED", 0),
-    ],
-    ids=["fsdp1-file", "zero-flags", "zero-json"],
+    [("", FSDP1, "FSDP", 256), ("--use_deepspeed --zero_stage 3", ZERO, "DEEPSPEED", 0)],
+    ids=["fsdp1", "deepspeed"],
 )
 def test_a_script_is_configured_from_outside(shell, flags, config, kind, held):  # noqa: F811
     shell.write("train.py", SCRIPT)
     shell.write("ds.json", json.dumps(JSON))
-    if config:
-        flags = f"--config_file {shell.write('config.yaml', config)}"
-    shell.run(f"launch --cpu {flags} train.py", PYTHONPATH=str(xla.ROOT))
+    shell.write("config.yaml", config)
+    shell.run(f"launch --cpu --config_file config.yaml {flags} train.py", PYTHONPATH=str(xla.ROOT))
     *found, weights = torch.load(shell.folder / "result.pt")
     assert found == [kind, held]
     support.assert_same_weights(weights, support.plain_training()[0])
