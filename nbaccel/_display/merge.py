@@ -34,20 +34,27 @@ class Merger(Generic[Item]):
     """Holds each item until every rank has sent one with its key, or until it is released.
 
     Each rank's items reach `deliver` in the order sent, each with the ranks that sent it.
+
+    Args:
+        is_marker: Whether a key only marks a place, which may differ a little by rank. Matching
+            markers never parts other items that would match.
     """
 
     def __init__(
-        self, ranks: Iterable[int], deliver: Callable[[Ranks, Hashable, Item], None]
+        self,
+        ranks: Iterable[int],
+        deliver: Callable[[Ranks, Hashable, Item], None],
+        is_marker: Callable[[Hashable], bool],
     ) -> None:
         self._queues: dict[int, _Queue[Item]] = {rank: _Queue() for rank in sorted(ranks)}
-        self._deliver = deliver
+        self._deliver, self._is_marker = deliver, is_marker
         self._holders: Counter[Hashable] = Counter()
         """How many queues have each key."""
 
     def add(self, rank: int, key: Hashable, item: Item, now: float) -> None:
         self._holders[key] += key not in self._queues[rank].keys
         self._queues[rank].push(now, key, item)
-        while self._everywhere(key):
+        while self._everywhere(key) and not self._would_part(key):
             self._deliver_next(self._oldest()[1])
 
     def release(self, arrived_by: float = float("inf")) -> None:
@@ -65,6 +72,11 @@ class Merger(Generic[Item]):
     def _everywhere(self, key: Hashable) -> bool:
         return self._holders[key] == len(self._queues)
 
+    def _would_part(self, key: Hashable) -> bool:
+        """The first rank may go ahead: it speaks for all, and a late rank's repeat is not shown."""
+        _, *others = self._queues.values()
+        return self._is_marker(key) and any(each.first_key != key for each in others)
+
     def _oldest(self) -> tuple[float, int]:
         heads = [(q.entries[0][0], rank) for rank, q in self._queues.items() if q.entries]
         return min(heads, default=(0.0, -1))
@@ -74,7 +86,10 @@ class Merger(Generic[Item]):
         key = own.first_key
         for other in self._queues.values():
             # Let a rank that has this item further back catch up, unless that would cost a match.
-            while key in other.keys and other.first_key not in own.keys:
+            while key in other.keys and (
+                other.first_key not in own.keys
+                or (self._is_marker(other.first_key) and not self._is_marker(key))
+            ):
                 self._deliver_heads(other.first_key)
         self._deliver_heads(key)
 

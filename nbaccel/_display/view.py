@@ -21,6 +21,11 @@ _HOLD_SECONDS = 0.5
 _WIDTH = 300
 
 
+def _is_anchor(key: Hashable) -> bool:
+    """Bars and text come by different lines, so text can overtake a bar on its way here."""
+    return isinstance(key, tuple) and key[0] is Anchor
+
+
 class View:
     """The output of `ranks`, for use from the cell's own thread.
 
@@ -48,7 +53,7 @@ class View:
         self._live = Live(self._surface, len(ranks), None if is_replay else records)
         self._labels = Labels(self._shown, prefix_template, self._others_differ)
         self._transcript = Transcript(self._surface, self._labels, self._live.cleared)
-        self._merger: Merger[Item] = Merger(self._shown, self._transcript.add)
+        self._merger: Merger[Item] = Merger(self._shown, self._transcript.add, _is_anchor)
         self._buffers: dict[tuple[int, str], LineBuffer] = defaultdict(LineBuffer)
         self._results: list[tuple[int, Display]] = []
         self._notes: set[str] = set()
