@@ -390,6 +390,25 @@ def test_a_jump_host_is_used_and_its_password_is_not_asked_for(kernel, machines,
     assert machines["gpu1"].relay.sent > before
 
 
+def test_the_kernels_ssh_agent_gives_the_key(kernel, machines, tmp_path):
+    # With only the public half at hand, ssh has to ask the agent.
+    public, socket = shutil.copy(machines.home / "key.pub", tmp_path), machines.home / "agent"
+    config = machines.config.read_text().replace("IdentityAgent none", "")
+    (tmp_path / "config").write_text(config.replace(f"{machines.home}/key\n", f"{public}\n"))
+    far = machines.target(["gpu1"], ssh_config=str(tmp_path / "config"))
+    launch = f"notebook_launcher(os.getenv, ('MACHINE',), on={far})"
+    kernel.run(f"os.environ['SSH_AUTH_SOCK'] = {str(socket)!r}")
+    assert "Permission denied" in kernel.fail(launch).traceback
+    with subprocess.Popen(["ssh-agent", "-D", "-a", socket], stdout=subprocess.PIPE) as agent:
+        try:
+            agent.stdout.readline()  # It listens by then.
+            environment = {**os.environ, "SSH_AUTH_SOCK": str(socket)}
+            subprocess.run(["ssh-add", "-q", machines.home / "key"], env=environment, check=True)
+            assert kernel.value(launch) == "gpu1"
+        finally:
+            agent.terminate()
+
+
 def test_another_nbaccel_is_refused_with_the_command_that_mends_it(kernel, machines, tmp_path):
     (tmp_path / "nbaccel").mkdir()
     (tmp_path / "nbaccel/__init__.py").write_text("raise SystemExit('it was imported')")
