@@ -1,4 +1,4 @@
-"""The engine in a real kernel: cells that fail or run again, and its example notebook."""
+"""The engine in a real kernel: cells that fail or run again."""
 
 SET_UP = """%%distributed -n 2
 import torch
