@@ -35,9 +35,6 @@ os.environ["TESTS_COLLECT_LESS"] = "1"  # see support/collect_less.pth
 _SHARING = ("faults", "display", "magics", "launch", "libraries", "background")
 # These share slow imports. A test file imports none of those as it is collected.
 _SHARING += ("bigmodel",)
-# Groups that take minutes. They start first, so that the workers end together.
-_LONGEST = ("bigmodel", "tests.test_notebooks", "mesh.test_one_process", "background", "faults")
-_LONGEST += ("clusters.test_slurm_target", "strategies.test_every_strategy")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -63,7 +60,7 @@ def pytest_collection_modifyitems(config, items):
         item.add_marker(pytest.mark.xdist_group(_group(item)))
         if item.get_closest_marker("integration"):
             long.add(_group(item))
-    items.sort(key=lambda item: (_group(item) not in _LONGEST, _group(item) not in long))
+    items.sort(key=lambda item: _group(item) not in long)  # so that the workers end together
 
 
 def _group(item):
