@@ -32,6 +32,8 @@ _OURS = {
 _ABOUT_THE_USER = ("HOME", "USER", "LOGNAME", "LANG")
 _ABOUT_THE_AGENT = "SLURM_NTASKS SLURM_NPROCS SLURM_PROCID SLURM_LOCALID SLURM_STEP_ID SLURM_STEPID"
 """Libraries would take these for a rank's."""
+_AWAIT_STDIN = "until read -t 0; do sleep 0.02; done; "
+"""srun can lose the last words of a task that ends before its streams are joined."""
 _MARK = "nbaccel-job|"
 _FIELDS = "JobID:|,State:|,Reason:|,TimeLeft:|,TimeLimit:|,PreemptTime:|,NodeList:|"
 # It ends after a minute without agents, in case nobody is left to cancel it.
@@ -171,7 +173,7 @@ class Slurm(LiveTarget):
         lines = shlex.quote(f"{self._setup}\n\ntrue")
         setup = f"trap {shlex.quote(failed)} ERR; eval {lines} </dev/null >&2; "
         agent = f"exec {shell_path(self._python)} -c {shlex.quote(greeting.BOOTSTRAP)}"
-        line = f"{setup * bool(self._setup.strip())}unset {_ABOUT_THE_AGENT}; {agent}"
+        line = f"{_AWAIT_STDIN}{setup * bool(self._setup.strip())}unset {_ABOUT_THE_AGENT}; {agent}"
         return ["/bin/bash", "-lc", line]
 
     def _on_login_node(self, line: str, *arguments: str) -> tuple[list[str], dict[str, str]]:
