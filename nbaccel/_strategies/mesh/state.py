@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -17,6 +18,8 @@ from nbaccel._strategies.state import ModelState, OptimizerState, parameter_numb
 
 Stages = tuple[int, ...]
 
+_lowest_ranks: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+
 
 def as_shards(value: Tensor, stages: Stages, mesh: Mesh) -> Tensor | Shards:
     """This rank's part of a tensor that `stages` have, unless every rank has all of it."""
@@ -25,12 +28,18 @@ def as_shards(value: Tensor, stages: Stages, mesh: Mesh) -> Tensor | Shards:
         return _outline(value)
     if shards.is_dtensor(value):
         mine = shards.of_dtensor(value)
-        is_replica = mine.is_replica or int(value.device_mesh.mesh.min()) != first
+        is_replica = mine.is_replica or _lowest_rank(value.device_mesh) != first
         return dataclasses.replace(mine, is_replica=is_replica)
     if len(stages) == mesh.shape.pp:
         return value
     blocks = Stored.of(value.detach()).blocks if value.numel() else ()
     return Shards(tuple(value.shape), value.dtype, blocks, mesh.communicator.topology.rank != first)
+
+
+def _lowest_rank(device_mesh: Any) -> int:
+    if device_mesh not in _lowest_ranks:  # torch builds `mesh` anew each time.
+        _lowest_ranks[device_mesh] = int(device_mesh.mesh.min())
+    return _lowest_ranks[device_mesh]
 
 
 def _outline(tensor: Tensor) -> Shards:
