@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from nbaccel._host import forks
 from nbaccel._ipc.descriptors import Descriptor
+from nbaccel.errors import ConfigError
 
 
 def take_stdio() -> tuple[Descriptor, Descriptor]:
@@ -22,16 +23,24 @@ def take_stdio() -> tuple[Descriptor, Descriptor]:
     return reading, writing
 
 
+def _forks_ranks() -> bool:
+    try:
+        return forks.are_used()
+    except ConfigError:  # The launch will report it.
+        return False
+
+
 def main(with_shell: bool) -> NoReturn:
     try:
         ends, terminated = take_stdio(), threading.Event()
         signal.signal(signal.SIGTERM, lambda *_: terminated.set())
         gc.disable()  # Imports make many objects, and next to no garbage.
-        if with_shell:  # By this the fork server knows that the ranks are to have one.
+        if _forks_ranks():
+            forks.start_from_here(with_shell)
+        elif with_shell:  # By this it knows that the ranks are to have one.
             from nbaccel._worker import shell
 
             shell.create(ModuleType("__main__"))
-        forks.start()  # It imports torch while this process does.
         from nbaccel._agent.machine import Machine
 
         gc.freeze()

@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 from nbaccel._config.settings import Settings
 from nbaccel._driver.background import agents
 from nbaccel._driver.far import FarPlan
+from nbaccel._forkserver.server import ForkServer
 from nbaccel._host import forks, plan, processes
 from nbaccel._host.local import LocalHost
 from nbaccel._host.plan import Plan
@@ -183,7 +184,7 @@ def _leave_to_another(line: Descriptor) -> None:
     agent.receive()
 
 
-def main(channel: int, serve: forks.Serve | None, with_shell: bool = False) -> NoReturn:
+def main(channel: int, fork_server: ForkServer | None, with_shell: bool = False) -> NoReturn:
     """Where an agent starts that outlives the connection from the kernel."""
     if with_shell:
         shell.create(ModuleType("__main__"))
@@ -191,8 +192,8 @@ def main(channel: int, serve: forks.Serve | None, with_shell: bool = False) -> N
     line = parent.receive()
     parent.send(None)
     parent.close()
-    if serve is not None:
-        forks.inherit(serve)
+    if fork_server is not None:
+        forks.inherit(fork_server)
     Machine(line, line, threading.Event()).serve()
 
 

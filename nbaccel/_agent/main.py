@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from nbaccel._agent.relay import Relay
 from nbaccel._agent.supervision import Supervisor
+from nbaccel._forkserver.server import ForkServer
 from nbaccel._host import forks
 from nbaccel._ipc.channel import Channel
 from nbaccel._ipc.descriptors import Descriptor
@@ -20,21 +21,21 @@ from nbaccel._runtime import logs
 from nbaccel._serialization import process_state
 
 
-def main(channel: int, serve: forks.Serve | None, with_shell: bool = False) -> NoReturn:
-    """`serve` is given if this is a fork of a fork server. Then that has made the shell."""
+def main(channel: int, fork_server: ForkServer | None, with_shell: bool = False) -> NoReturn:
+    """`fork_server` is given if this is a fork of a fork server. Then that has made the shell."""
     try:
         if with_shell:  # By this it knows that the ranks are to have one.
             from nbaccel._worker import main as worker
 
             worker.prepare(with_shell)
-        _work(Channel(Descriptor(channel)), serve)
+        _work(Channel(Descriptor(channel)), fork_server)
     except BaseException:
         traceback.print_exc()
         os._exit(1)
     os._exit(0)
 
 
-def _work(kernel: Channel, serve: forks.Serve | None) -> None:
+def _work(kernel: Channel, fork_server: ForkServer | None) -> None:
     assignment: Assignment = kernel.receive()
     folder, origin = assignment.folder, assignment.plan.origin
     assert origin is not None
@@ -62,8 +63,8 @@ def _work(kernel: Channel, serve: forks.Serve | None) -> None:
     with suppress(OSError):  # The kernel has ended, which is no reason not to go on.
         kernel.send(None)
     kernel.close()
-    if serve is not None:
-        forks.inherit(serve)
+    if fork_server is not None:
+        forks.inherit(fork_server)
     listener = Listener(server)
     agent = (Supervisor if assignment.call else Relay)(assignment, listener, claim)
     signal.signal(signal.SIGTERM, lambda *_: agent.halt())

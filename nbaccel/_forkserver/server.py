@@ -43,12 +43,13 @@ _SPARES = 2
 
 
 def main(channel: int, lifeline: int, with_shell: bool) -> NoReturn:
-    _Server(Channel(Descriptor(channel)), lifeline, with_shell).serve()
+    ForkServer(with_shell).serve(channel, lifeline)
 
 
-class _Server:
-    def __init__(self, channel: Channel, lifeline: int, with_shell: bool) -> None:
-        self._channel, self._lifeline = channel, lifeline
+class ForkServer:
+    """Making one does the imports. Then this process can serve, or a fork of it."""
+
+    def __init__(self, with_shell: bool) -> None:
         self._children: dict[int, Channel] = {}
         self._spares: list[tuple[int, Channel]] = []
         self._wanted_spares = _SPARES
@@ -69,13 +70,16 @@ class _Server:
             from nbaccel._runtime import torch_compat
             from nbaccel._worker import main as worker
 
+            self.default_threads = torch.get_num_threads()
             torch.set_num_threads(1)  # so that no import can start OpenMP's pool
             worker.prepare(with_shell)
             _import_all((*torch_compat.LAZY_IMPORTS, *_ALWAYS))
         self._work, self._driver = worker.work, gpu_driver
         gc.freeze()  # or a worker's collections would copy every page
 
-    def serve(self) -> NoReturn:
+    def serve(self, channel: int, lifeline: int) -> NoReturn:
+        gc.disable()
+        self._channel, self._lifeline = Channel(Descriptor(channel)), lifeline
         self._open_wakeup_pipe()
         signal.signal(signal.SIGCHLD, lambda *_: None)
         with suppress(EOFError, OSError):
@@ -213,15 +217,9 @@ class _Server:
         channel = order.channel.detach()
         if not os.fork():  # Some front ends end all of a kernel's descendants with it.
             gc.enable()
-            importlib.import_module(order.module).main(channel, self._serve_another)
+            self._children, self._spares, self._wanted_spares = {}, [], 0
+            importlib.import_module(order.module).main(channel, self)
         os._exit(0)
-
-    def _serve_another(self, channel: int, lifeline: int) -> NoReturn:
-        """In a fork of a detached process, which has changed nothing that was imported."""
-        gc.disable()
-        self._channel, self._lifeline = Channel(Descriptor(channel)), lifeline
-        self._children, self._spares, self._wanted_spares = {}, [], 0
-        self.serve()
 
     def _start_worker(self, request: Fork) -> None:
         while True:

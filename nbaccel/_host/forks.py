@@ -6,8 +6,9 @@ import pickle
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from nbaccel._ipc import descriptors, wiring
 from nbaccel._ipc.channel import Channel
@@ -17,10 +18,10 @@ from nbaccel._runtime import events, sources
 from nbaccel._serialization import inventory
 from nbaccel.errors import ConfigError
 
-_METHODS = ("forkserver", "spawn")
+if TYPE_CHECKING:
+    from nbaccel._forkserver.server import ForkServer
 
-Serve = Callable[[int, int], object]
-"""Makes a fork of this process a fork server, given its channel and its lifeline."""
+_METHODS = ("forkserver", "spawn")
 
 
 def are_used() -> bool:
@@ -37,19 +38,19 @@ def _environment() -> dict[str, str]:
 
 
 class _Server:
-    def __init__(self, serve: Serve | None = None) -> None:
+    def __init__(self, loaded: "ForkServer | None" = None) -> None:
         self.owner, self.has_shell = os.getpid(), sources.ipython_shell() is not None
         ours, theirs = descriptors.socket_pair()
         self._lifeline = descriptors.pipe()
         lifeline = self._lifeline[0].fileno()
         self.process: subprocess.Popen[bytes] | None = None
-        if serve is None:
+        if loaded is None:
             arguments = (theirs.fileno(), lifeline, self.has_shell)
             self.process = wiring.start_python(
                 "_forkserver.server", arguments, lifeline, [theirs.fileno()], _environment()
             )
         else:
-            _fork(serve, theirs.detach(), os.dup(lifeline))
+            _fork(loaded, theirs.detach(), os.dup(lifeline))
         theirs.close()
         self.channel = Channel(ours)
         self.modules_told = 0
@@ -72,12 +73,12 @@ class _Server:
         self.modules_told = len(modules)
 
 
-def _fork(serve: Serve, channel: int, lifeline: int) -> None:
+def _fork(loaded: "ForkServer", channel: int, lifeline: int) -> None:
     if os.fork() == 0:
         try:
-            os.setsid()
+            wiring.become_like_new()
             descriptors.die_with(lifeline)
-            serve(channel, lifeline)
+            loaded.serve(channel, lifeline)
         finally:
             os._exit(1)
     os.close(channel)
@@ -103,10 +104,24 @@ def _is_running(process: "subprocess.Popen[bytes] | None") -> bool:
     return process is None or process.poll() is None
 
 
-def inherit(serve: Serve) -> None:
-    """In a process that came from a server, and has no threads: start a copy of that server."""
+def inherit(loaded: "ForkServer") -> None:
+    """In a process that has a server's imports, and no threads: fork it to be that server."""
+    import torch
+
     global _server
-    _server = _Server(serve)
+    _server = _Server(loaded)
+    torch.set_num_threads(loaded.default_threads)  # Ranks get their shares of these.
+
+
+def start_from_here(with_shell: bool) -> None:
+    """In a new process that has yet to import torch: import it once, for both."""
+    from nbaccel._forkserver.server import ForkServer
+
+    before = dict(os.environ)
+    os.environ.update(_environment())
+    inherit(ForkServer(with_shell))
+    os.environ.clear()
+    os.environ.update(before)
 
 
 def discard() -> None:

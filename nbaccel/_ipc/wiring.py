@@ -57,6 +57,17 @@ def search_path() -> list[str]:
     return path if _HOME in path else [*path, _HOME]
 
 
+def become_like_new() -> None:
+    """In a fork: take the session, signals and streams that `start_python` would have given."""
+    os.setsid()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    with open(os.devnull, "wb") as nothing:
+        for stream in sys.stdout, sys.stderr:
+            os.dup2(nothing.fileno(), stream.fileno())
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
+
+
 def start_python(
     module: str,
     arguments: tuple[object, ...],

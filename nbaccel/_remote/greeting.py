@@ -22,11 +22,11 @@ VARIABLE = "_NBACCEL_GREETING"
 BOOTSTRAP = (
     "import json,os,sys;"
     "os.environ.update(json.loads(sys.stdin.buffer.readline().decode()));"
-    'os.execv(sys.executable,[sys.executable,"-c",'
+    'os.execv(sys.executable,[sys.executable,"-u","-c",'
     f'"import os;exec(os.environ.pop(%r))"%"{VARIABLE}"])'
 )
 """For `python -c`. The variables come on stdin, so no command line shows them, and Python starts
-again, so that those which it reads at its start count."""
+again, so that those which it reads at its start count. Ranks are its forks, so it is unbuffered."""
 
 
 def describe(files: list[str], libraries: list[str]) -> dict[str, Any]:

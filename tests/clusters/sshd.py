@@ -130,13 +130,13 @@ class Machine:
         return psutil.Process(self._process.pid).children(recursive=True) if is_up else []
 
     def ranks(self):
-        """Of the fork server's processes, they alone print to a pipe."""
+        """Of nbaccel's processes, they alone have a pipe each for stdout and stderr."""
         found = []
         for process in self.processes():
-            with suppress(psutil.Error, OSError):
-                is_forked = "_forkserver" in " ".join(process.cmdline())
-                has_pipe = os.readlink(f"/proc/{process.pid}/fd/1").startswith("pipe:")
-                found += [process] * (is_forked and has_pipe)
+            with suppress(psutil.Error, OSError, IndexError):
+                is_ours = "nbaccel" in process.cmdline()[-1].lower()
+                out, errors = (os.readlink(f"/proc/{process.pid}/fd/{n}") for n in (1, 2))
+                found += [process] * (is_ours and out.startswith("pipe:") and out != errors)
         return found
 
     def kill(self):

@@ -11,6 +11,7 @@ import psutil
 import pytest
 import xxhash
 
+from nbaccel._remote import greeting
 from tests.clusters import sshd
 from tests.support import agents, preamble
 from tests.support.kernel import Kernel, wait_until
@@ -97,6 +98,11 @@ def test_training_matches_one_process(kernel):
     assert kernel.value("type(model) is Net and distance(model, in_one_process(12, 3))") < 1e-5
     assert kernel.value("type(model) is Net")
     assert "[ranks 0-1] trained on gpu1" in cell.text and "trained on gpu2" in cell.text
+
+
+def test_ranks_are_forks_of_their_agent_so_a_machine_imports_torch_once(kernel):
+    kernel.run("command = notebook_launcher(lambda: sys.orig_argv[-1], on=far)")
+    assert greeting.VARIABLE in kernel.value("command")
 
 
 def test_only_what_is_named_of_the_environment_travels(kernel, machines, folder):
@@ -302,11 +308,26 @@ def test_a_background_run_restarts_and_brings_its_result_here(kernel):
     kernel.run("""
         def flaky():
             assert rank() == 0 or os.environ["TORCHELASTIC_RESTART_COUNT"] == "1"
-            return train(3)
+            return train(3), torch.get_num_threads()
         run = notebook_launcher(flaky, on=far, background=True, max_restarts=1)
     """)
     assert "after: rank 1 on gpu2 raised AssertionError" in kernel.run("run.show()").text
-    assert kernel.value("distance(run.result(), in_one_process(12, 3))") < 1e-5
+    assert kernel.value("distance(run.result()[0], in_one_process(12, 3))") < 1e-5
+    assert kernel.value("run.result()[1]") == kernel.value("torch.get_num_threads()")
+
+
+def test_a_rank_has_its_machines_threads_and_the_streams_of_a_local_one(kernel):
+    cell = kernel.run("""
+        def look():
+            import ctypes, signal
+            ctypes.CDLL(None).puts(b"from C")
+            os.write(1, b"then the descriptor\\n")
+            is_plain = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+            return torch.get_num_threads(), is_plain, os.getenv("PYTORCH_NVML_BASED_CUDA_CHECK")
+        found = notebook_launcher(look, on=far)
+    """)
+    assert kernel.value("found") == kernel.value("notebook_launcher(look, num_processes=1)")
+    assert cell.text.index("from C") < cell.text.index("then the descriptor")
 
 
 def test_a_background_run_and_kept_ranks_outlive_their_link_and_their_kernel(
