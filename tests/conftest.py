@@ -24,6 +24,7 @@ os.environ["IPYTHONDIR"] = _config_home.name  # nor do kernels share a history
 # A thread that spins while it waits takes a core from the tests beside it.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 os.environ["OPENBLAS_THREAD_TIMEOUT"] = "4"
+os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # large tensors get huge pages, and fault far less
 # Under this policy gloo's threads pre-empt their ranks less, and four ranks take less time.
 if sys.platform == "linux":
     with suppress(OSError):
