@@ -77,12 +77,13 @@ def test_a_broken_connection_is_not_taken_for_the_cause(shell):
     shell.write(
         "fail.py",
         """
-        import atexit, os, signal, time
+        import atexit, os, time
         import torch.distributed as dist
 
+        if os.environ["RANK"] == "0":
+            atexit.register(lambda: (os.mkdir("failed"), time.sleep(600)))
         dist.init_process_group("gloo")
         if dist.get_rank() == 0:
-            atexit.register(lambda: (os.mkdir("failed"), time.sleep(600)))
             dist.barrier()
         dist.destroy_process_group()
         while not os.path.exists("failed"):

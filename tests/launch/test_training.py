@@ -88,6 +88,28 @@ def test_own_init_process_group_works_after_overwriting_the_port(kernel):
     assert kernel.value("type(model) is Net and distance(model, in_one_process(12, 1)) < 1e-5")
 
 
+def test_no_rank_can_close_a_group_that_another_is_still_making(kernel):
+    kernel.run("""
+        def slow_on_one_rank(folder):
+            make, made = dist.distributed_c10d._new_process_group_helper, []
+
+            def slowly(*args, **kwargs):
+                made.append(make(*args, **kwargs))
+                time.sleep(0.2 * rank())
+                os.mkdir(f"{folder}/{len(made)}-{rank()}")
+                return made[-1]
+
+            dist.distributed_c10d._new_process_group_helper = slowly
+            dist.init_process_group("gloo")
+            assert os.path.exists(f"{folder}/1-1")
+            dist.new_group()
+            assert os.path.exists(f"{folder}/2-1")
+
+        os.mkdir("made")
+        notebook_launcher(slow_on_one_rank, ("made",), 2)
+    """)
+
+
 def test_dropping_a_ddp_module_after_its_group_is_destroyed_does_not_hang(kernel):
     """It is a race between torch's threads, which a launch on busy cores often loses."""
     kernel.run("""

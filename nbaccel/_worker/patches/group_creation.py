@@ -76,12 +76,15 @@ def _init_process_group(*args: Any, **kwargs: Any) -> None:
     if dist.is_initialized() and str(given.get("backend") or "") in dist.get_backend_config():
         return None  # an Accelerator, or an earlier run of this cell, has made the same group
     given["timeout"] = given.get("timeout") or groups.TIMEOUT
-    if given.get("store") is None and method.startswith(("env://", "tcp://")):
+    is_ours = given.get("store") is None and method.startswith(("env://", "tcp://"))
+    if is_ours:
         # Whatever MASTER_PORT has been set to, ours is the one port known to be free and private.
         given.pop("init_method", None)
         given["store"] = _fresh_store(_place, given["timeout"])
     with _without_gloo_banner():
         _torch_init(**given)
+    if is_ours:
+        _await_connected(given["store"], me.world_size)
     return groups.connect(groups.live()[0], _place.device)
 
 
@@ -133,11 +136,20 @@ def _new_group(ranks: Any = None, timeout: Any = None, *args: Any, **kwargs: Any
         if not given.get("use_local_synchronization"):
             _require_one_name(store)
         group = store_barrier.together(store, len(members), make)
+        _await_connected(store, len(members))
     else:
         group = make()
     if _place is not None and isinstance(group, dist.ProcessGroup):
         groups.connect(group, _place.device)
     return group
+
+
+def _await_connected(store: dist.Store, members: int) -> None:
+    """gloo lets one rank go on before another has accepted it, which fails if the first closes."""
+    if store.add("connected", 1) >= members:
+        store.set("all connected", "")
+    else:
+        store_barrier.wait_for_keys(store, ["all connected"])
 
 
 def _require_one_name(store: dist.Store) -> None:
