@@ -61,7 +61,8 @@ def pytest_collection_modifyitems(config, items):
         item.add_marker(pytest.mark.xdist_group(_group(item)))
         if item.get_closest_marker("integration"):
             long.add(_group(item))
-    items.sort(key=lambda item: _group(item) not in long)  # so that the workers end together
+    # The longest file starts first and the quick ones last, so that the workers end together.
+    items.sort(key=lambda item: (item.path.stem != "test_notebooks", _group(item) not in long))
 
 
 def _group(item):
