@@ -322,12 +322,14 @@ def test_a_rank_has_its_machines_threads_and_the_streams_of_a_local_one(kernel):
             import ctypes, signal
             ctypes.CDLL(None).puts(b"from C")
             os.write(1, b"then the descriptor\\n")
-            is_plain = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-            return torch.get_num_threads(), is_plain, os.getenv("PYTORCH_NVML_BASED_CUDA_CHECK")
+            return torch.get_num_threads(), signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
         found = notebook_launcher(look, on=far)
     """)
     assert kernel.value("found") == kernel.value("notebook_launcher(look, num_processes=1)")
     assert cell.text.index("from C") < cell.text.index("then the descriptor")
+    # The fork server's own variable. A local rank has it too if a library here has set it.
+    variable = "lambda: os.getenv('PYTORCH_NVML_BASED_CUDA_CHECK')"
+    assert kernel.value(f"notebook_launcher({variable}, on=far)") is None
 
 
 def test_a_background_run_and_kept_ranks_outlive_their_link_and_their_kernel(
