@@ -60,12 +60,12 @@ gpu-sim:  ## Needs g++ and 7 GB: see tests/gpu/simulator
 	tests/gpu/simulator/setup
 	tests/gpu/simulator/run -n 4 python -m pytest tests/gpu $(ARGS)
 
-$(READY): pyproject.toml requirements-dev.txt tests/support/collect_less.pth
+$(READY): pyproject.toml requirements-dev.txt tests/support/collect_less.p*
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(PIP_INSTALL) '$(TORCH)'
 	$(INSTALL) '$(TORCH)' -r requirements-dev.txt --editable .
 	$(UNINSTALL)
-	cp tests/support/collect_less.pth "$$($(BIN)/python -c 'import site; print(*site.getsitepackages())')"
+	cp tests/support/collect_less.p* "$$($(BIN)/python -c 'import site; print(*site.getsitepackages())')"
 	touch $@
 
 $(VENV)/.integration $(VENV)/.bench: $(VENV)/.%: requirements-%.txt $(READY)

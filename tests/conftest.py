@@ -29,7 +29,7 @@ os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # large tensors get huge pages, and fa
 if sys.platform == "linux":
     with suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-os.environ["TESTS_COLLECT_LESS"] = "1"  # see support/collect_less.pth
+os.environ["TESTS_COLLECT_LESS"] = "1"  # see support/collect_less.py
 
 
 # The files of each of these folders share a kernel, so they run in order in one process.

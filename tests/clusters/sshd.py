@@ -154,6 +154,8 @@ def make_keys(home):
 
 
 def server_config(name, home, address, port, more=""):
+    for variable in {"TESTS_COLLECT_LESS", "OMP_WAIT_POLICY"} & set(os.environ):  # see conftest.py
+        more += f" {variable}={os.environ[variable]}"
     text = _SERVER.format(
         name=name,
         home=home,
