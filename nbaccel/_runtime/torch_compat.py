@@ -160,6 +160,14 @@ def after_backward(callback: Callable[[], object]) -> None:
     _get(torch.autograd.Variable, "_execution_engine").queue_callback(callback)
 
 
+def renew_autograd_engine() -> None:
+    """After a fork, torch builds a new engine at its first use, with no lock. This is such a use.
+
+    Left to two threads' first backward passes, one could destroy the engine that the other runs.
+    """
+    _get(torch.autograd.Variable, "_execution_engine").is_checkpoint_valid()
+
+
 def set_rebuilt_buckets(ddp: nn.Module, value: bool) -> None:
     _set(ddp, "_has_rebuilt_buckets", value)
 

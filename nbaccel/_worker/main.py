@@ -23,7 +23,7 @@ from nbaccel._ipc.wiring import DUMP_STACK, Wiring
 from nbaccel._libraries import remote
 from nbaccel._protocol.messages import Stopped
 from nbaccel._protocol.setup import Setup
-from nbaccel._runtime import events, logs, topology
+from nbaccel._runtime import events, logs, topology, torch_compat
 from nbaccel._runtime.topology import Topology
 from nbaccel._serialization import process_state
 from nbaccel._worker.patches import (
@@ -99,6 +99,7 @@ class _Worker:
         process_state.apply(replace(setup.process_state, environment=environment))
         logs.configure()
         torch.set_num_threads(setup.threads)
+        torch_compat.renew_autograd_engine()
         events.install_sink(lambda event: self._rank().emit(event))
         os.register_at_fork(after_in_child=_leave_rank)
         prompts.install(lambda prompt, password: self._rank().ask(prompt, password))

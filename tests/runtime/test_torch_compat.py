@@ -14,6 +14,7 @@ import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -218,6 +219,15 @@ def test_callbacks_can_be_queued_on_each_side_of_ddps_wait(world):
     model.bias.register_hook(lambda _: compat.after_backward(look))
     ddp(torch.ones(2)).sum().backward()
     assert finalized == [False, True] and callable(getattr(ddp, compat.DDP_BUFFER_SYNC))
+
+
+def test_renewing_the_engine_starts_no_thread_and_keeps_a_graph():
+    loss = ((weight := torch.ones(2, requires_grad=True)) * 3).sum()
+    before = set(psutil.Process().threads())
+    compat.renew_autograd_engine()
+    assert {each.id for each in psutil.Process().threads()} <= {each.id for each in before}
+    loss.backward()
+    assert weight.grad.tolist() == [3, 3]
 
 
 def test_one_class_gives_the_batches_of_every_loader():
